@@ -1,0 +1,80 @@
+"""Tensors on disk. Each rank writes its own pieces as safetensors, and any layout can read any part back."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from llm.checkpoint.manifest import Checkpoint, File
+from llm.errors import UserError
+from llm.files import flush, sha256
+from llm.parallel.pieces import Piece
+
+
+def write_tensors(folder: Path, group: str, pieces: Mapping[str, Piece], rank: int) -> list[File]:
+    """Write what this rank alone holds; rank 0 also writes what all ranks hold."""
+    own = {name: p for name, p in pieces.items() if p.local.numel() and (p.dim is not None or rank == 0)}
+    if not own:
+        return []
+    path = folder / f"{group}-{rank:05d}.safetensors"
+    save_tensors({name: piece.local for name, piece in own.items()}, path)
+    flush(path)
+    boxes = {name: (list(piece.offset), list(piece.local.shape)) for name, piece in own.items()}
+    return [File(name=path.name, bytes=path.stat().st_size, sha256=sha256(path), group=group, boxes=boxes)]
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    try:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"{path}: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves its files private
+
+
+class TensorReader:
+    """One group of a checkpoint. A file's checksum is verified before anything is read from it."""
+
+    def __init__(self, checkpoint: Checkpoint, group: str) -> None:
+        self._checkpoint = checkpoint
+        self._files: dict[str, list[File]] = defaultdict(list)
+        self._verified: dict[str, Path] = {}
+        for file in checkpoint.manifest.files:
+            for name in file.boxes if file.group == group else ():
+                self._files[name].append(file)
+
+    def read(self, name: str, like: Tensor) -> Tensor:
+        """A whole tensor, into `like`."""
+        self.fill({name: Piece.whole(like)})
+        return like
+
+    @torch.no_grad()
+    def fill(self, pieces: Mapping[str, Piece]) -> None:
+        for name, piece in pieces.items():
+            num_filled = 0
+            for file in self._files[name]:
+                start, shape = file.boxes[name]
+                low = [max(a, b) for a, b in zip(start, piece.offset, strict=True)]
+                ends = zip(start, shape, piece.offset, piece.local.shape, strict=True)
+                sizes = [min(a + m, b + n) - at for (a, m, b, n), at in zip(ends, low, strict=True)]
+                if all(size > 0 for size in sizes):
+                    with self._open(file) as stored:
+                        part = stored.get_tensor(name)[_slices(low, sizes, start)]
+                        piece.local[_slices(low, sizes, piece.offset)] = part
+                    num_filled += math.prod(sizes)
+            if num_filled != piece.local.numel():
+                raise UserError(f"{self._checkpoint.folder} is incomplete: it lacks all or part of {name}.")
+
+    def _open(self, file: File) -> Any:
+        if file.name not in self._verified:
+            self._verified[file.name] = self._checkpoint.check(file)
+        return safe_open(self._verified[file.name], "pt")
+
+
+def _slices(low: list[int], sizes: list[int], origin: Any) -> tuple[slice, ...]:
+    return tuple(slice(at - zero, at - zero + size) for at, size, zero in zip(low, sizes, origin, strict=True))

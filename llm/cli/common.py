@@ -1,0 +1,63 @@
+"""Arguments and output that the verbs share."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+from llm.errors import UserError
+
+Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Text, JSONL or Parquet: files, folders, globs.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, or one of its checkpoints.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
+TextField = Annotated[str, typer.Option(help="The field of JSONL and Parquet records that holds the text.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def size(text: Any) -> int:
+    from llm.config.schema import parse_size
+
+    try:
+        return parse_size(text)
+    except UserError as error:
+        raise typer.BadParameter(f"{text}: {error}") from None
+
+
+def positive(text: Any) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = size(text)
+    if not 0 < number < 1e40:
+        raise typer.BadParameter(f"{text} is not a positive number.")
+    return number
+
+
+def one_process(verb: str) -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError(f"`llm {verb}` runs in one process. Start it without a launcher.")
+
+
+def show(result: Mapping[str, Any], as_json: bool) -> None:
+    """Print a result as JSON, or as a table of names and values."""
+    if as_json:
+        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in result.items()}
+        print(json.dumps(finite), flush=True)
+        return
+    width = max(map(len, result))
+    for name, value in result.items():
+        if value is not None:
+            print(f"{name.replace('_', ' '):{width}}  {_readable(value)}", flush=True)
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_readable(item)}" for name, item in value.items()) or "none"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1000 <= value < 1e12 else f"{value:.4g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)

@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from llm.cli.common import Json, show
+from llm.errors import UserError
+
+if TYPE_CHECKING:
+    from llm.data.shards import ShardSet
+
+
+def command(
+    path: Annotated[Path, typer.Argument(help="Shards, a run folder or a checkpoint.")],
+    verify: Annotated[bool, typer.Option("--verify", help="Check every file against its checksum.")] = False,
+    documents: Annotated[bool, typer.Option("--documents", help="Print each document as a JSON line.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Describe shards, a run or a checkpoint."""
+    from llm.checkpoint.manifest import FOLDER, WEIGHTS
+    from llm.data.shards import ShardSet
+    from llm.files import MANIFEST
+
+    manifest = path / MANIFEST
+    is_checkpoint = manifest.is_file() and (
+        b'"llm-checkpoint"' in manifest.read_bytes() or any(path.glob(f"{WEIGHTS}-*"))
+    )
+    if is_checkpoint or (path / FOLDER).is_dir() or (path / "metrics.jsonl").is_file():
+        if documents:
+            raise UserError(f"--documents needs shards, and {path} is a run or a checkpoint.")
+        show(_describe_checkpoint(path, verify), as_json)
+        return
+    if documents and as_json:
+        raise UserError("--documents prints many JSON lines, and --json one object. Keep one.")
+    shards = ShardSet(path)
+    for split in shards.splits.values():
+        split.check(checksums=verify)
+    if not documents:
+        show(describe_shards(shards) | {"verified": verify}, as_json)
+        return
+    for name, split in shards.splits.items():
+        for ids in split.documents():
+            print(json.dumps({"text": shards.tokenizer.decode(ids.tolist()), "split": name}))
+
+
+def describe_shards(shards: ShardSet) -> dict[str, Any]:
+    splits = {name: {"documents": s.num_documents, "tokens": s.num_tokens} for name, s in shards.splits.items()}
+    return {
+        "path": str(shards.folder),
+        "documents": sum(split["documents"] for split in splits.values()),
+        "tokens": sum(split["tokens"] for split in splits.values()),
+        **splits,
+        "skipped": shards.manifest.skipped,
+        "vocab_size": shards.tokenizer.vocab_size,
+        "tokenizer_fingerprint": shards.tokenizer.fingerprint,
+    }
+
+
+def _describe_checkpoint(path: Path, verify: bool) -> dict[str, Any]:
+    from llm.checkpoint.manifest import Checkpoint
+    from llm.plan.counts import active_params, total_params
+
+    checkpoint = Checkpoint.find(path)
+    manifest, config = checkpoint.manifest, checkpoint.config
+    for file in manifest.files:
+        checkpoint.check(file, checksum=verify)
+    return {
+        "checkpoint": str(checkpoint.folder),
+        "step": manifest.position.step,
+        "finished": manifest.position.finished,
+        "tokens": manifest.position.step * config.tokens_per_step,
+        "total_params": total_params(config.model),
+        "active_params": active_params(config.model),
+        **manifest.layout.model_dump(),
+        "tokenizer_fingerprint": checkpoint.tokenizer().fingerprint,
+        "verified": verify,
+    }

@@ -1,0 +1,1 @@
+"""The run's settings: schema, loading and cross-field rules."""

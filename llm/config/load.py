@@ -1,0 +1,146 @@
+"""From a YAML file or a preset, and `key=value` overrides, to a RunConfig."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from llm.config.rules import LENGTH_KEYS
+from llm.config.schema import RunConfig, Section
+from llm.errors import UserError
+
+_HERE = Path(__file__).parent
+# A wheel carries the presets inside the package; a checkout has them at its root.
+PRESETS = _HERE / "presets" if (_HERE / "presets").is_dir() else _HERE.parents[1] / "configs"
+PATH_KEYS = ("out", "data.path")
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def load_config(source: str, overrides: Sequence[str] = (), defaults: Mapping[str, Any] | None = None) -> RunConfig:
+    settings = {**(defaults or {}), **_read(source)}
+    given = dict(map(_parse_override, overrides))
+    if any(given.get(key) is not None for key in LENGTH_KEYS):  # a new length replaces the file's, in any unit
+        settings = {key: value for key, value in settings.items() if key not in LENGTH_KEYS}
+    for key, value in given.items():
+        settings = merge(settings, {key: value})
+    return build_config(settings)
+
+
+def merge(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply dotted changes. Setting `a` drops an earlier `a.b`, and the reverse."""
+    changes = flatten(changes)
+    kept = {
+        key: value
+        for key, value in settings.items()
+        if not any(key.startswith(f"{new}.") or new.startswith(f"{key}.") for new in changes)
+    }
+    return kept | changes
+
+
+def build_config(settings: Mapping[str, Any]) -> RunConfig:
+    """Validate settings under dotted keys."""
+    tree: dict[str, Any] = {"model": {}, "data": {}}
+    for key, value in settings.items():
+        *parents, name = key.split(".")
+        node = tree
+        for parent in parents:
+            if not isinstance(node.get(parent), dict):
+                node[parent] = {}
+            node = node[parent]
+        node[name] = value
+    try:
+        config = RunConfig.model_validate(tree)
+    except ValidationError as error:
+        raise UserError("\n".join(map(_explain, error.errors()))) from None
+    return config.model_copy(
+        update={
+            "out": str(Path(config.out).expanduser()),
+            "data": config.data.model_copy(update={"path": str(Path(config.data.path).expanduser())}),
+        }
+    )
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat
+
+
+def to_yaml(config: RunConfig) -> str:
+    return yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True)
+
+
+def schema_fields(section: type[Section] = RunConfig, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every setting under its dotted key."""
+    for name, field in section.model_fields.items():
+        if field.description:
+            yield prefix + name, field
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from schema_fields(kind, f"{prefix}{name}.")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML lets a repeated key silently erase the first, which would ignore a setting."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"`{key.value}` appears twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _read(source: str) -> dict[str, Any]:
+    path = Path(source)
+    if source in preset_names() and not path.is_file():
+        path = PRESETS / f"{source}.yaml"
+    if not path.exists() or path.is_dir():
+        raise UserError(f"{source} is neither a config file nor a preset ({', '.join(preset_names())}).")
+    try:
+        with path.open("rb") as file:
+            tree = yaml.load(file, _Loader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold settings, such as `out: runs/demo`.")
+    return flatten(tree)
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise UserError(f"`{text}` is not an override. Write key=value, such as train.steps=100.")
+    if key in PATH_KEYS:
+        return key, value
+    try:
+        return key, yaml.load(value, _Loader)
+    except yaml.YAMLError:
+        raise UserError(f"The value in `{text}` is not valid YAML.") from None
+
+
+def _explain(error: ErrorDetails) -> str:
+    key, value = ".".join(map(str, error["loc"])), error["input"]
+    known = dict(schema_fields())
+    if error["type"] == "missing":
+        return f"{key} is required. Set it in the config, or add {key}=... to the command."
+    if error["type"] == "extra_forbidden":
+        key = next(iter(flatten({key: value})), key)
+        close = [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
+        close = close or difflib.get_close_matches(key, known, n=1)
+        return f"{key} is not a setting. " + (f"Did you mean {close[0]}?" if close else "See docs/config.md.")
+    if error["type"] == "model_type":
+        return f"{key}={value}: {key} is a section; give the settings under it."
+    if key in known and (known[key].description or "").startswith("Only "):
+        return f"{key}={value}: {known[key].description}"
+    return f"{key}={value}: {error['msg'].removeprefix('Value error, ')}."

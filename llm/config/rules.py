@@ -1,0 +1,66 @@
+"""Rules that tie settings together. The planner and the trainer both hold a config to them before any work."""
+
+from llm.config.schema import AUTO, ModelConfig, OptimConfig, RunConfig, TrainConfig
+from llm.errors import UserError
+
+LENGTH_KEYS = ("train.steps", "train.tokens", "train.minutes")
+# Grouped matmuls need rows of whole 16-byte units.
+WIDTH_MULTIPLE = 8
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def check_model(model: ModelConfig) -> None:
+    if model.num_heads % model.num_kv_heads:
+        raise UserError(
+            f"model.num_kv_heads={model.num_kv_heads} does not divide model.num_heads={model.num_heads}. "
+            f"Set model.num_kv_heads to one of {divisors(model.num_heads)}."
+        )
+    if model.head_dim % 2:
+        raise UserError(
+            f"model.head_dim={model.head_dim} is odd, and RoPE rotates pairs of channels. "
+            "Set model.head_dim, or change model.dim or model.num_heads."
+        )
+    if (scaling := model.rope_scaling) and scaling.low_freq_factor > scaling.high_freq_factor:
+        raise UserError("model.rope_scaling.low_freq_factor must not exceed model.rope_scaling.high_freq_factor.")
+    if model.num_experts:
+        _check_experts(model)
+
+
+def _check_experts(model: ModelConfig) -> None:
+    if model.top_k > model.num_experts:
+        raise UserError(f"model.top_k={model.top_k} exceeds model.num_experts={model.num_experts}. Lower model.top_k.")
+    if not model.moe_layers:
+        raise UserError(
+            f"model.moe_every={model.moe_every} leaves no MoE layer among model.num_layers={model.num_layers}. "
+            "Lower it, or set model.num_experts=0."
+        )
+    for key, width in (("model.dim", model.dim), ("model.expert_dim", model.expert_dim)):
+        if width % WIDTH_MULTIPLE:
+            raise UserError(
+                f"{key}={width} is not a multiple of {WIDTH_MULTIPLE}, which the expert matmuls need. "
+                f"Use {width + -width % WIDTH_MULTIPLE}."
+            )
+
+
+def check_length(train: TrainConfig) -> None:
+    given = [key for key in LENGTH_KEYS if getattr(train, key.removeprefix("train.")) not in (None, AUTO)]
+    if len(given) > 1:
+        raise UserError(f"{' and '.join(given)} each set the run's length. Keep one.")
+
+
+def check_schedule(optim: OptimConfig) -> None:
+    if optim.schedule == "cosine" and optim.decay_fraction != 1:
+        raise UserError("optim.decay_fraction belongs to optim.schedule=wsd; a cosine decays throughout. Remove it.")
+
+
+def check_layout(config: RunConfig, num_ranks: int) -> None:
+    batch_size = config.train.batch_size
+    if batch_size % num_ranks:
+        below = batch_size - batch_size % num_ranks
+        raise UserError(
+            f"train.batch_size={batch_size} cannot be shared equally by {num_ranks} ranks. "
+            f"Use {' or '.join(str(size) for size in (below, below + num_ranks) if size)}."
+        )

@@ -1,0 +1,235 @@
+"""Every setting of a run, with its default and its meaning. The config reference is generated from this file."""
+
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from llm.errors import UserError
+
+# The default of a setting that follows from the others. It is typed Any because `llm.plan.recipe` replaces every
+# one before a run starts, so the rest of the code sees plain numbers.
+AUTO: Any = "auto"
+
+SUFFIXES = {"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+
+
+def parse_size(value: Any) -> Any:
+    """Read 2e9, 2B and 2_000_000_000 as the same integer."""
+    if isinstance(value, bool):
+        raise UserError("write a number")
+    if not isinstance(value, str):
+        return value
+    text = value.strip().upper()
+    scale = SUFFIXES.get(text[-1:], 1)
+    try:
+        number = Decimal(text[:-1] if scale > 1 else text) * scale
+        if number.is_finite() and number.adjusted() < 40 and number == int(number):
+            return int(number)
+    except InvalidOperation:
+        pass
+    raise UserError("write a whole number, such as 2000, 2e9 or 2B")
+
+
+Count = Annotated[int, BeforeValidator(parse_size), Field(ge=1)]
+CountOrZero = Annotated[int, BeforeValidator(parse_size), Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+PathText = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Precision = Literal["bf16", "fp32"]
+Recompute = Literal["none", "selective", "full"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_is_the_default(cls, fields: Any) -> Any:
+        if fields is None:  # a YAML heading with nothing under it
+            return {}
+        if not isinstance(fields, dict):
+            return fields
+        automatic = {name for name, field in cls.model_fields.items() if field.default == AUTO}
+        return {name: value for name, value in fields.items() if not (value == AUTO and name in automatic)}
+
+    def fill(self, **defaults: Any) -> Self:
+        """A copy in which these values stand wherever the setting is still `auto`."""
+        return self.model_copy(update={name: value for name, value in defaults.items() if getattr(self, name) == AUTO})
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(warnings=False)
+
+
+class RopeScaling(Section):
+    factor: Positive
+    """How much the slowest rotations are slowed (Llama 3's rule)."""
+    low_freq_factor: Positive = 1.0
+    """Rotations with fewer turns than this in the original context are slowed in full."""
+    high_freq_factor: Positive = 1.0
+    """Rotations with more turns than this are left alone."""
+    original_context: Count = 8192
+    """The context length before scaling."""
+
+
+class ModelConfig(Section):
+    dim: Count
+    """Width of the residual stream."""
+    num_layers: Count
+    """Number of blocks."""
+    num_heads: Count = AUTO
+    """Query heads. Auto: heads of 64 channels, or 128 from `dim` 1024."""
+    num_kv_heads: Count = AUTO
+    """Key/value heads. Auto: up to four query heads share each."""
+    head_dim: Count = AUTO
+    """Channels in a head. Auto: `dim / num_heads`."""
+    ffn_dim: Count = AUTO
+    """Hidden width of dense layers. Auto: about 8/3 of `dim`."""
+    expert_dim: Count = AUTO
+    """Hidden width of each expert, the shared one too. Auto: `ffn_dim / (top_k + 1)`."""
+    num_experts: CountOrZero = 0
+    """Routed experts in an MoE layer; 0 is a dense model."""
+    top_k: Count = 1
+    """Routed experts that each token visits."""
+    moe_every: Count = 1
+    """Every n-th layer is MoE and the others are dense."""
+    nope_every: CountOrZero = 4
+    """Every n-th layer has no RoPE and attends across chunks; 0 is none."""
+    attention_chunk: Count | None = 8192
+    """RoPE layers attend within chunks of this many tokens; null is no limit."""
+    qk_norm: bool = True
+    """Normalise queries and keys on RoPE layers."""
+    temperature_floor: Count = 8192
+    """Layers without RoPE sharpen their attention after each this many tokens."""
+    temperature_scale: NonNegative = 0.1
+    """Strength of that sharpening; 0 is none."""
+    rope_theta: Positive = 500_000.0
+    """Base of the RoPE frequencies."""
+    rope_scaling: RopeScaling | None = None
+    """Slows rotations for long contexts."""
+    norm_eps: Positive = 1e-5
+    """Epsilon of every RMS norm."""
+    tie_embeddings: bool = False
+    """Use the embedding as the output head."""
+    vocab_size: Count = AUTO
+    """Auto: the size of the shards' tokenizer. A larger value adds rows that are never generated."""
+
+    def is_moe(self, layer: int) -> bool:
+        return self.num_experts > 0 and (layer + 1) % self.moe_every == 0
+
+    def uses_rope(self, layer: int) -> bool:
+        return self.nope_every == 0 or (layer + 1) % self.nope_every != 0
+
+    @property
+    def moe_layers(self) -> list[int]:
+        return [layer for layer in range(self.num_layers) if self.is_moe(layer)]
+
+
+class DataConfig(Section):
+    path: PathText
+    """A folder written by `llm shard`."""
+    seq_len: Count = AUTO
+    """Tokens in a sequence. Auto: grows with `model.dim`, from 256 to 8192."""
+    mask_documents: bool = False
+    """Keep attention within each document, and restart positions there."""
+
+
+class TrainConfig(Section):
+    steps: Count | None = AUTO
+    """Optimizer steps. Give one of `steps`, `tokens` and `minutes`. Auto: 20 tokens a parameter, at most 4 passes."""
+    tokens: Count | None = None
+    """Tokens to train on, rounded up to whole steps."""
+    minutes: Positive | None = None
+    """Wall time from the end of the first step. The whole schedule is fitted into it."""
+    max_passes: Positive | None = None
+    """Shorten the run, schedule and all, so that it reads the data at most this many times."""
+    stop_at_step: Count | None = None
+    """Save and stop early. The schedule does not change."""
+    batch_size: Count = AUTO
+    """Sequences in an optimizer step, over all ranks. Auto: grows with the run's length."""
+    micro_batch_size: Count = AUTO
+    """The most sequences that a rank runs at once. It changes speed and memory, not the result."""
+    precision: Precision = AUTO
+    """Of the computation; weights, gradients and optimizer state are FP32. Auto: BF16 where the device has it."""
+    recompute: Recompute = AUTO
+    """Activation checkpointing. `selective` keeps matmul and attention results, `full` only each block's input."""
+    compile: bool = AUTO
+    """Compile the blocks and the loss. Auto: whenever the run is long enough to repay it."""
+
+
+class OptimConfig(Section):
+    name: Literal["muon", "adamw"] = "muon"
+    """What updates the matrices in the blocks. Embeddings, head, routers and norms always take AdamW."""
+    lr: NonNegative = AUTO
+    """Peak learning rate of those matrices, on AdamW's scale for both optimizers. The others are multiples of it."""
+    weight_decay: NonNegative = AUTO
+    """Each step shrinks the matrices by `lr * weight_decay`. Norm gains never decay."""
+    schedule: Literal["wsd", "cosine"] = "wsd"
+    """After the warm-up: hold, then decay linearly (`wsd`), or follow a cosine."""
+    warmup_steps: CountOrZero = AUTO
+    """Steps of linear warm-up."""
+    decay_fraction: Annotated[float, Field(ge=0, le=1)] = AUTO
+    """The last part of the run, over which the rate decays to zero."""
+    clip: NonNegative = 1.0
+    """Largest gradient norm; 0 turns clipping off."""
+    balance_weight: NonNegative = AUTO
+    """Weight of the loss that evens out the experts' loads."""
+
+
+class ParallelConfig(Section):
+    engine: Literal["fsdp"] = "fsdp"
+    """FSDP2, sharding over all ranks."""
+    replicate: Literal[1] = 1
+    """Only 1 is supported."""
+    tensor: Literal[1] = 1
+    """Only 1 is supported."""
+    expert: Literal[1] = 1
+    """Only 1 is supported."""
+    context: Literal[1] = 1
+    """Only 1 is supported."""
+    pipeline: Literal[1] = 1
+    """Only 1 is supported."""
+    offload: Literal[False] = False
+    """Only false is supported."""
+
+
+class CheckpointConfig(Section):
+    every: Count | None = AUTO
+    """Steps between checkpoints; null goes by `minutes`. The last step is always saved. Auto: null."""
+    minutes: Positive = 15.0
+    """Wall time between checkpoints, when `every` is null."""
+    keep: Count = 3
+    """How many of the latest checkpoints are kept."""
+
+
+class EvalConfig(Section):
+    every: Count = AUTO
+    """Steps between validations. The last step is always validated. Auto: about ten in a run."""
+    tokens: Count = AUTO
+    """The most tokens that a validation reads, always the same ones. Auto: about 3% of the run's time."""
+
+
+class LogConfig(Section):
+    wandb: None = None
+    """Only null is supported."""
+
+
+class RunConfig(Section):
+    out: PathText
+    """The run folder. Training resumes if it holds a checkpoint."""
+    seed: CountOrZero = 0
+    """Decides the initial weights and the order of the data."""
+    init_from: None = None
+    """Only null is supported."""
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.train.batch_size * self.data.seq_len

@@ -1,0 +1,1 @@
+"""An engine turns micro-batches into one optimizer step."""

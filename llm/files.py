@@ -1,0 +1,113 @@
+"""Writing folders so that a crash leaves nothing half-made, and nobody's files are overwritten."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from llm.errors import UserError
+
+MANIFEST = "manifest.json"
+STAGING = ".llm-partial"
+LOCK = ".llm-lock"
+
+Manifest = TypeVar("Manifest", bound=BaseModel)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Create `folder` and keep other jobs out of it. The lock dies with the process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another job is writing to {folder}. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        (folder / LOCK).unlink(missing_ok=True)
+        lock.release()
+
+
+@contextmanager
+def new_folder(out: Path, last: str) -> Iterator[Path]:
+    """Yield a staging folder whose files move into `out` on success, the file named `last` after all the others."""
+    existed = out.exists()
+    if existed and (not out.is_dir() or {path.name for path in out.iterdir()} - {STAGING, LOCK}):
+        raise UserError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
+    staging = out / STAGING
+    try:
+        with exclusive(out):
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            try:
+                yield staging
+                for path in staging.rglob("*"):
+                    flush(path)
+                for path in sorted(staging.iterdir(), key=lambda path: path.name == last):
+                    path.rename(out / path.name)
+                flush(out)
+            finally:
+                shutil.rmtree(staging)
+    finally:
+        if not existed and out.is_dir() and not any(out.iterdir()):
+            out.rmdir()
+
+
+def flush(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Write a file in one step: readers see the old text or the new."""
+    partial = path.with_name(f"{STAGING}-{path.name}")
+    partial.write_text(text, encoding="utf-8")
+    flush(partial)
+    partial.replace(path)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_file(path: Path, num_bytes: int, checksum: str | None = None) -> None:
+    """Hold a file to the size, and optionally the checksum, that its manifest records."""
+    if not path.is_file():
+        raise UserError(f"{path} is missing. Restore it from a copy.")
+    if (size := path.stat().st_size) != num_bytes:
+        raise UserError(f"{path} is damaged: it has {size:,} bytes instead of {num_bytes:,}. Restore it from a copy.")
+    if checksum is not None and sha256(path) != checksum:
+        raise UserError(f"{path} is damaged: its checksum has changed. Restore it from a copy.")
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def read_manifest(folder: Path, schema: type[Manifest]) -> Manifest:
+    """Parse a folder's manifest. `schema` states, as defaults, the `format` and newest `version` that it reads."""
+    path = folder / MANIFEST
+    kind, newest = schema.model_fields["format"].default, schema.model_fields["version"].default
+    try:
+        fields = json.loads(path.read_bytes())
+        if not isinstance(fields, dict) or fields.get("format") != kind:
+            raise ValueError(f"its format is not {kind}")
+        if fields["version"] > newest:
+            raise ValueError(f"it has version {fields['version']}, which needs a newer llm-pretrain")
+        return schema.model_validate(fields)
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} cannot be read: {error}") from None

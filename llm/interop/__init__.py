@@ -1,0 +1,1 @@
+"""The model under other libraries' names."""

@@ -1,0 +1,99 @@
+"""Running each token through its chosen experts. No token is dropped."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# A CPU compiles a matmul kernel for each new row count, so there the groups are rounded up to a few sizes.
+CPU_GROUP_MULTIPLE = 16
+
+
+class Routing(NamedTuple):
+    experts_NK: Tensor
+    scores_NK: Tensor
+    counts_E: Tensor
+
+
+# (x_ND, routing, gate_up [E, 2F, D], down [E, D, F]) -> the sum of each token's experts
+Dispatcher = Callable[[Tensor, Routing, Tensor, Tensor], Tensor]
+
+
+def reference(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Tensor:
+    """Every expert on every token, its score zero unless it was chosen."""
+    scores_NE = x_ND.new_zeros(len(x_ND), len(gate_up)).scatter(1, routing.experts_NK, routing.scores_NK)
+    x_END = x_ND * scores_NE.T[..., None]
+    return (_swiglu(x_END @ gate_up.mT) @ down.mT).sum(0)
+
+
+def grouped(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Tensor:
+    """Sort the tokens by expert and run two grouped matmuls. All shapes are fixed, so the host never waits."""
+    multiple = CPU_GROUP_MULTIPLE if x_ND.device.type == "cpu" else 1
+    slots, choices, ends_E = _sort(routing, multiple)
+    x_NKD = x_ND[:, None] * routing.scores_NK[..., None]  # Llama 4 scales an expert's input, not its output
+    rows = _Gather.apply(x_NKD.flatten(0, 1), choices, slots)
+    rows = grouped_linear(_swiglu(grouped_linear(rows, gate_up, ends_E)), down, ends_E)
+    y_NKD = _Gather.apply(rows, slots, choices).view_as(x_NKD)
+    return y_NKD.sum(1) if y_NKD.shape[1] > 1 else y_NKD.squeeze(1)
+
+
+def _swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def _sort(routing: Routing, multiple: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The slot of each choice, the choice in each slot (-1 for padding), and the slot at which each expert ends."""
+    experts, order = routing.experts_NK.flatten().int().sort(stable=True)
+    padding_E = -routing.counts_E % multiple
+    sorted_slots = torch.arange(len(order), device=order.device) + (padding_E.cumsum(0) - padding_E)[experts]
+    slots = torch.empty_like(order).scatter(0, order, sorted_slots)
+    choices = order.new_full((len(order) + len(padding_E) * (multiple - 1),), -1).scatter(0, sorted_slots, order)
+    return slots, choices, (routing.counts_E + padding_E).cumsum(0, dtype=torch.int32)
+
+
+def _gather(rows: Tensor, index: Tensor) -> Tensor:
+    if len(index) <= len(rows):
+        return rows.index_select(0, index)
+    return rows.index_select(0, index.clamp(min=0)) * (index >= 0)[:, None]
+
+
+class _Gather(torch.autograd.Function):
+    """Rows move one to one, so the backward pass is a gather too, where autograd would scatter with atomics."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return _gather(rows, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _gather(grad, *ctx.saved_tensors), None, None
+
+
+# The compiler traces torch's grouped matmul in BF16 only. As operators of our own, these compile in any type.
+@torch.library.custom_op("llm::grouped_linear", mutates_args=())
+def grouped_linear(rows: Tensor, weight: Tensor, ends_E: Tensor) -> Tensor:
+    """Each expert's rows times its [out, in] weight. Rows past the last end are left unwritten."""
+    return F.grouped_mm(rows.contiguous(), weight.mT, offs=ends_E)
+
+
+@torch.library.custom_op("llm::grouped_weight_grad", mutates_args=())
+def _grouped_weight_grad(grad: Tensor, rows: Tensor, ends_E: Tensor) -> Tensor:
+    return F.grouped_mm(grad.contiguous().T, rows.contiguous(), offs=ends_E)
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    rows, weight, ends_E = ctx.saved_tensors
+    return grouped_linear(grad, weight.mT, ends_E), _grouped_weight_grad(grad, rows, ends_E), None
+
+
+grouped_linear.register_autograd(_backward, setup_context=_remember)
+grouped_linear.register_fake(lambda rows, weight, ends: rows.new_empty(rows.shape[0], weight.shape[1]))
+_grouped_weight_grad.register_fake(lambda grad, rows, ends: rows.new_empty(len(ends), grad.shape[1], rows.shape[1]))

@@ -1,0 +1,74 @@
+"""The output head and its cross-entropy, summed over the targets that count."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llm.data.batches import IGNORE
+from llm.plan.memory import loss_chunk_tokens
+
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # (hidden_ND, head_VD, targets_N) -> FP32 sum
+VOCAB_MULTIPLE = 8  # a GPU's fast matmuls need rows of whole 16-byte units
+
+
+def reference(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
+    return F.cross_entropy((hidden_ND @ head_VD.T).float(), targets_N, ignore_index=IGNORE, reduction="sum")
+
+
+class ChunkedLoss:
+    """Holds the logits of one chunk of tokens at a time, by taking each chunk's gradients during the forward pass."""
+
+    def __init__(self, compiled: bool = False, chunk_tokens: int | None = None) -> None:
+        self._softmax = torch.compile(_softmax, fullgraph=True, dynamic=False) if compiled else _softmax
+        self._chunk_tokens = chunk_tokens
+
+    def __call__(self, hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
+        size = self._chunk_tokens or loss_chunk_tokens(len(head_VD), hidden_ND.is_cuda)
+        return _Chunked.apply(hidden_ND, head_VD, targets_N, size, self._softmax, torch.is_grad_enabled())
+
+
+def _softmax(logits_NV: Tensor) -> Tensor:
+    """Overwrite the logits with their probabilities, and return the log of each row's normaliser."""
+    top_N1 = logits_NV.amax(-1, keepdim=True).float()
+    weights_NV = logits_NV.float().sub_(top_N1).exp_()
+    total_N1 = weights_NV.sum(-1, keepdim=True)
+    logits_NV.copy_(weights_NV.mul_(1 / total_N1))
+    return top_N1 + total_N1.log()
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, size: int, softmax: Any, with_grads: bool
+    ) -> Tensor:
+        vocab_size = len(head_VD)
+        if vocab_size % VOCAB_MULTIPLE:
+            head_VD = F.pad(head_VD, (0, 0, 0, -vocab_size % VOCAB_MULTIPLE))
+        counted_N = targets_N != IGNORE
+        # Zeroing the hidden states of ignored tokens is far cheaper than zeroing their logits' gradients.
+        hidden_ND = hidden_ND * counted_N[:, None]
+        hidden_grad = torch.empty_like(hidden_ND)
+        head_grad = torch.zeros_like(head_VD, dtype=torch.float32) if with_grads else None
+        losses = []
+        for rows, targets, rows_grad in zip(*(x.split(size) for x in (hidden_ND, targets_N, hidden_grad)), strict=True):
+            logits = rows @ head_VD.T
+            logits[:, vocab_size:] = -torch.inf
+            columns = targets.clamp(min=0)[:, None]
+            picked = logits.gather(1, columns)
+            losses.append(softmax(logits) - picked)
+            if head_grad is not None:
+                logits.scatter_(1, columns, (-losses[-1]).expm1().type_as(logits))  # now the loss's gradient
+                torch.mm(logits, head_VD, out=rows_grad)
+                head_grad += logits.T @ rows
+        if head_grad is not None:
+            ctx.save_for_backward(hidden_grad, head_grad[:vocab_size], counted_N)
+        return (torch.cat(losses).squeeze(1) * counted_N).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, head_grad, counted_N = ctx.saved_tensors
+        dtype = hidden_grad.dtype
+        return (hidden_grad * (grad * counted_N)[:, None]).to(dtype), (head_grad * grad).to(dtype), *[None] * 4

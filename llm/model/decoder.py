@@ -1,0 +1,99 @@
+"""The decoder: an embedding, a stack of blocks and a head."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from llm.config.schema import ModelConfig
+from llm.kernels.attention import AttentionCore, make_reach
+from llm.kernels.attention import reference as reference_attention
+from llm.kernels.experts import Dispatcher, grouped
+from llm.kernels.loss import Loss
+from llm.kernels.loss import reference as reference_loss
+from llm.model import rope
+from llm.model.attention import Attention, Context
+from llm.model.cache import Cache, LayerCache
+from llm.model.moe import MoE, SwiGLU
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The parameter-free slots. The defaults run anywhere, also with a cache."""
+
+    attention: AttentionCore = reference_attention
+    dispatch: Dispatcher = grouped
+    loss: Loss = reference_loss
+    flex_masks: bool = False
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int, kernels: Kernels) -> None:
+        super().__init__()
+        self.uses_rope, self.is_moe = config.uses_rope(layer), config.is_moe(layer)
+        self.attention_norm = nn.RMSNorm(config.dim, config.norm_eps)
+        self.attention = Attention(config, self.uses_rope, kernels.attention)
+        self.ffn_norm = nn.RMSNorm(config.dim, config.norm_eps)
+        self.ffn = MoE(config, kernels.dispatch) if self.is_moe else SwiGLU(config.dim, config.ffn_dim)
+
+    def forward(self, x_BTD: Tensor, context: Context, cache: LayerCache | None = None) -> tuple[Tensor, Tensor | None]:
+        x_BTD = x_BTD + self.attention(self.attention_norm(x_BTD), context, cache)
+        out = self.ffn(self.ffn_norm(x_BTD))
+        y_BTD, router_stats = out if self.is_moe else (out, None)
+        return x_BTD + y_BTD, router_stats
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: ModelConfig, kernels: Kernels | None = None) -> None:
+        super().__init__()
+        self.config, self.kernels = config, kernels or Kernels()
+        # Given its weight, an embedding skips a random initialisation that is slow to set up on the meta device.
+        self.embedding = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.dim), freeze=False)
+        self.layers = nn.ModuleDict({str(i): Block(config, i, self.kernels) for i in range(config.num_layers)})
+        self.norm = nn.RMSNorm(config.dim, config.norm_eps)
+        # Tied embeddings are one parameter under one name, so nothing can untie them.
+        self.head = None if config.tie_embeddings else nn.Linear(config.dim, config.vocab_size, bias=False)
+
+    def forward(
+        self, tokens_BT: Tensor, targets_BT: Tensor, positions_BT: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The summed cross-entropy, and the router statistics of the L MoE layers, [L, 2, E]."""
+        hidden_BTD, stats = self.hidden(tokens_BT, positions_BT)
+        total = self.kernels.loss(hidden_BTD.flatten(0, 1), self.head_weight, targets_BT.flatten())
+        return total, torch.stack(stats) if stats else None
+
+    def logits(self, tokens_BT: Tensor, positions_BT: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+        return self.hidden(tokens_BT, positions_BT, cache)[0] @ self.head_weight.T
+
+    def hidden(
+        self, tokens_BT: Tensor, positions_BT: Tensor | None = None, cache: Cache | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Positions count from the start of each token's document, and no token sees past that start.
+
+        Without them, each row is one document.
+        """
+        offset = next(iter(cache.values())).length if cache else 0
+        contexts = self._contexts(tokens_BT, positions_BT, offset)
+        x_BTD, stats = self.embedding(tokens_BT), []
+        for name, block in self.layers.items():
+            x_BTD, router_stats = block(x_BTD, contexts[bool(block.uses_rope)], cache[name] if cache else None)
+            stats += [] if router_stats is None else [router_stats]
+        return self.norm(x_BTD), stats
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.head or self.embedding).weight
+
+    def new_cache(self) -> Cache:
+        return {name: LayerCache() for name in self.layers}
+
+    def _contexts(self, tokens_BT: Tensor, positions_BT: Tensor | None, offset: int) -> dict[bool, Context]:
+        """By whether a layer uses RoPE. Those that do attend within chunks, and the others over whole documents."""
+        config, flex = self.config, self.kernels.flex_masks
+        chunked, whole = (make_reach(c, positions_BT, offset, flex) for c in (config.attention_chunk, None))
+        if positions_BT is None:
+            positions_BT = torch.arange(offset, offset + tokens_BT.shape[1], device=tokens_BT.device)[None]
+        return {
+            True: Context(rope.rotation(config, positions_BT), chunked),
+            False: Context(rope.temperature(config, positions_BT), whole),
+        }

@@ -1,0 +1,1 @@
+"""Ranks and devices, and how the model is spread over them."""

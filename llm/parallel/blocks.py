@@ -1,0 +1,44 @@
+"""Activation checkpointing and compilation, applied to each block's `forward` so that no parameter is renamed."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from llm.config.schema import Recompute
+from llm.model.decoder import Block, Decoder
+
+# The routing is always kept: recomputed with other rounding, a near-tie could go to another expert.
+_ROUTING = ("topk",)
+_COSTLY = ("mm", "bmm", "grouped_linear", "sort", "flex_attention", "_scaled_dot_product")
+# Each kind of block compiles for training and for validation, and again for a smaller last micro-batch.
+RECOMPILE_LIMIT = 32
+
+
+def _policy(kept: tuple[str, ...], context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if op.__name__.startswith(kept) else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _contexts(kept: tuple[str, ...]) -> Any:
+    return create_selective_checkpoint_contexts(partial(_policy, kept))
+
+
+_CONTEXTS = {"selective": partial(_contexts, _ROUTING + _COSTLY), "full": partial(_contexts, _ROUTING)}
+
+
+def prepare_blocks(model: Decoder, recompute: Recompute, compiled: bool) -> None:
+    """Call before sharding, so that the collectives stay outside the compiled and recomputed code."""
+
+    def checkpointed(block: Block, *args: Any) -> Any:
+        context_fn = _CONTEXTS[recompute]
+        return checkpoint(
+            Block.forward, block, *args, use_reentrant=False, context_fn=context_fn, preserve_rng_state=False
+        )
+
+    forward: Any = Block.forward if recompute == "none" else checkpointed
+    if compiled:
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILE_LIMIT)
+        forward = torch.compile(forward, fullgraph=True, dynamic=False)
+    for block in model.layers.values():
+        block.forward = partial(forward, block)

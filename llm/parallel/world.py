@@ -1,0 +1,83 @@
+"""The processes of a job, and the device of each."""
+
+import ctypes
+import os
+import sys
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from llm.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def detect(cls) -> "World":
+        """Read the launcher's variables. Nothing is connected yet, so that a bad config fails at once."""
+        device = torch.device("cpu")
+        if torch.cuda.is_available():
+            index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+            if (wanted := int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))) > count:
+                raise UserError(f"This node runs {wanted} ranks on {count} GPU(s). Use --nproc-per-node {count}.")
+            device = torch.device("cuda", index)
+            torch.cuda.set_device(device)
+        else:
+            keep_freed_memory()
+        return cls(device, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def connect(self) -> None:
+        if self.size > 1 and not dist.is_initialized():
+            on_gpu = self.device.type == "cuda"
+            dist.init_process_group("nccl" if on_gpu else "gloo", device_id=self.device if on_gpu else None)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Sum over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank. It is also a barrier."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_main(self, number: float) -> float:
+        """Rank 0's number, so that all ranks take the same decision from a clock."""
+        if self.size == 1:
+            return number
+        return self.sum(torch.tensor(number * self.is_main, dtype=torch.float64, device=self.device)).item()
+
+    def leave(self) -> None:
+        """End a job of several ranks. Interpreter shutdown races with the collectives' threads and can abort."""
+        if self.size > 1:
+            self.gather(None)
+            dist.destroy_process_group()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, as a GPU's allocator does. By default each costs a page fault every 4 KiB."""
+    if mallopt := sys.platform == "linux" and getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_max = -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)

@@ -1,0 +1,38 @@
+"""Parameter and FLOP counts. The planner and the trainer's MFU both use these, and there are no others."""
+
+from llm.config.schema import ModelConfig
+
+
+def total_params(model: ModelConfig) -> int:
+    return _params(model, model.num_experts)
+
+
+def active_params(model: ModelConfig) -> int:
+    """Those that one token meets, counting the embedding and the head in full."""
+    return _params(model, model.top_k)
+
+
+def embedding_params(model: ModelConfig) -> int:
+    return model.vocab_size * model.dim * (1 if model.tie_embeddings else 2)
+
+
+def flops_per_token(model: ModelConfig, seq_len: int) -> int:
+    """Of training: 6 for each active matmul weight, and 12 x heads x head width x keys in each layer's attention.
+
+    As in PaLM and nanochat, attention is not halved for being causal. Recomputation does not count.
+    """
+    chunk = min(model.attention_chunk or seq_len, seq_len)
+    keys = sum(chunk if model.uses_rope(layer) else seq_len for layer in range(model.num_layers))
+    weights = _block_matrices(model, model.top_k) + model.vocab_size * model.dim
+    return 6 * weights + 12 * model.num_heads * model.head_dim * keys
+
+
+def _params(model: ModelConfig, routed: int) -> int:
+    return embedding_params(model) + (2 * model.num_layers + 1) * model.dim + _block_matrices(model, routed)
+
+
+def _block_matrices(model: ModelConfig, routed: int) -> int:
+    num_moe = len(model.moe_layers)
+    attention = 2 * model.head_dim * (model.num_heads + model.num_kv_heads)
+    moe = model.num_experts + 3 * model.expert_dim * (routed + 1)
+    return model.dim * (model.num_layers * attention + (model.num_layers - num_moe) * 3 * model.ffn_dim + num_moe * moe)

@@ -1,0 +1,138 @@
+"""Replacing every `auto` with a value that suits the model, the run's length and the device."""
+
+import math
+from dataclasses import dataclass
+
+from llm.config.rules import check_layout, check_length, check_schedule, divisors
+from llm.config.schema import AUTO, RunConfig, Section
+from llm.errors import UserError
+from llm.plan.counts import active_params, flops_per_token
+from llm.plan.hardware import Device
+from llm.plan.memory import fits
+from llm.plan.shapes import resolve_model
+from llm.plan.speed import tokens_per_second
+
+TOKENS_PER_PARAM = 20
+MAX_PASSES = 4  # up to here, a repeated token is worth almost a new one
+# Past the first count a micro-batch gets no faster; below the second, recomputing in order to enlarge it pays.
+MICRO_TOKENS = {"gpu": (65536, 4096), "cpu": (4096, 1)}
+# Training FLOPs for each rank from which compilation repays its minute.
+COMPILE_FLOPS = {"gpu": 3e15, "cpu": 2e14}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that a recipe depends on beside the config."""
+
+    device: Device
+    num_ranks: int
+    vocab_size: int
+    data_tokens: int | None = None
+    can_compile: bool = True
+
+    @property
+    def kind(self) -> str:
+        return "gpu" if self.device.is_gpu else "cpu"
+
+
+def resolve(config: RunConfig, setting: Setting) -> RunConfig:
+    """Also checks the result. A resolved config comes back unchanged."""
+    check_length(config.train)
+    model = resolve_model(config.model, setting.vocab_size)
+    if model.vocab_size < setting.vocab_size:
+        raise UserError(
+            f"model.vocab_size={model.vocab_size} is smaller than the shards' tokenizer, which has "
+            f"{setting.vocab_size} ids. Set model.vocab_size=auto."
+        )
+    config = config.model_copy(update={"model": model})
+    config = _fill(config, "data", seq_len=min(8192, max(256, 2 ** math.ceil(math.log2(model.dim)))))
+    if setting.data_tokens is not None and setting.data_tokens <= config.data.seq_len:
+        raise UserError(
+            f"{config.data.path} has {setting.data_tokens} training tokens, too few for one sequence of "
+            f"data.seq_len={config.data.seq_len}. Lower it, or add text."
+        )
+    config = _fill(config, "train", precision="bf16" if setting.device.has_bf16 else "fp32")
+    config = _resolve_length(config, setting)
+    check_layout(config, setting.num_ranks)
+    steps = expected_steps(config, setting)
+    config = _resolve_optimizer(config, steps)
+    check_schedule(config.optim)
+    tokens = steps * config.tokens_per_step
+    flops = tokens * flops_per_token(model, config.data.seq_len) / setting.num_ranks
+    config = _fill(config, "train", compile=setting.can_compile and flops >= COMPILE_FLOPS[setting.kind])
+    config = _fill(config, "eval", tokens=min(max(tokens // 100, 2**17), 2**24))
+    config = _fill(config, "eval", every=max(1, steps // 10, 10 * config.eval.tokens // config.tokens_per_step))
+    return _resolve_memory(_fill(config, "checkpoint", every=None), setting)
+
+
+def step_limit(config: RunConfig, data_tokens: int | None) -> int | None:
+    """The step at which the run ends, unless its time is up before."""
+    train = config.train
+    limits = [train.steps, train.tokens and -(-train.tokens // config.tokens_per_step)]
+    if train.max_passes and data_tokens:
+        limits.append(max(1, int(train.max_passes * data_tokens / config.tokens_per_step)))
+    return min((limit for limit in limits if limit), default=None)
+
+
+def expected_steps(config: RunConfig, setting: Setting) -> int:
+    limit = step_limit(config, setting.data_tokens)
+    if config.train.minutes is None:
+        assert limit is not None
+        return limit
+    in_time = max(1, round(_tokens_in_time(config, setting) / config.tokens_per_step))
+    return min(in_time, limit or in_time)
+
+
+def _tokens_in_time(config: RunConfig, setting: Setting) -> float:
+    return 60 * (config.train.minutes or 0) * tokens_per_second(config, setting.device, setting.num_ranks)
+
+
+def _resolve_length(config: RunConfig, setting: Setting) -> RunConfig:
+    train, seq_len, supply = config.train, config.data.seq_len, setting.data_tokens or math.inf
+    tokens = train.tokens or _tokens_in_time(config, setting)
+    if tokens:
+        config = _fill(config, "train", steps=None)
+    elif train.steps is None:
+        raise UserError("train.steps is null, so the run has no length. Set it, train.tokens or train.minutes.")
+    else:  # a run given in steps takes the batch of a run of the usual length
+        tokens = min(TOKENS_PER_PARAM * active_params(config.model), (train.max_passes or MAX_PASSES) * supply)
+    tokens = min(tokens, (train.max_passes or math.inf) * supply)
+    sequences = 2 ** max(0, round(math.log2(0.58 * tokens**0.571 / seq_len)))  # Step Law, arXiv:2503.04715
+    config = _fill(config, "train", batch_size=sequences + -sequences % setting.num_ranks)
+    return _fill(config, "train", steps=max(1, round(tokens / config.tokens_per_step)))
+
+
+def _resolve_optimizer(config: RunConfig, steps: int) -> RunConfig:
+    muon = config.optim.name == "muon"
+    config = _fill(
+        config,
+        "optim",
+        lr=_round((0.1 if muon else 0.04) * config.model.dim**-0.5),
+        warmup_steps=min(steps // (50 if muon else 10), 2000),
+        decay_fraction=1.0 if config.optim.schedule == "cosine" else 0.6,
+        balance_weight=0.01,
+    )
+    return _fill(config, "optim", weight_decay=0.1)
+
+
+def _resolve_memory(config: RunConfig, setting: Setting) -> RunConfig:
+    """The least recomputation, then the largest micro-batch, that fits. If none does, the smallest of all."""
+    train, share = config.train, config.train.batch_size // setting.num_ranks
+    most, least = (max(1, tokens // config.data.seq_len) for tokens in MICRO_TOKENS[setting.kind])
+    sizes = [n for n in reversed(divisors(share)) if n <= most] if train.micro_batch_size == AUTO else [share]
+    large = [size for size in sizes if size >= min(least, sizes[0])]
+    options = [(mode, size) for group in (large, sizes) for mode in ("none", "selective", "full") for size in group]
+    for mode, size in options:
+        candidate = _fill(config, "train", recompute=mode, micro_batch_size=size)
+        if fits(candidate, setting.device, setting.num_ranks):
+            break
+    return candidate
+
+
+def _fill(config: RunConfig, name: str, **defaults: object) -> RunConfig:
+    section: Section = getattr(config, name)
+    return config.model_copy(update={name: section.fill(**defaults)})
+
+
+def _round(number: float) -> float:
+    return float(f"{number:.3g}")

@@ -1,0 +1,49 @@
+"""What a run shows while it trains: a live bar on a terminal, and a line now and then in a log."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+log = logging.getLogger(__name__)
+
+LOG_SECONDS = 15
+
+
+class Display:
+    def __init__(self, bar: Progress) -> None:
+        self._bar, self._task = bar, bar.add_task("first step", total=1)
+        self._recent: deque[tuple[float, float]] = deque(maxlen=200)
+        self._logged = -float("inf")
+
+    def show(self, metrics: dict[str, Any], progress: float) -> None:
+        now = time.monotonic()
+        self._recent.append((now, progress))
+        then, earlier = self._recent[0]
+        parts = [f"step {metrics['step']:,}", f"loss {metrics['loss']:.3f}", f"{metrics['tokens_per_s']:,.0f} tokens/s"]
+        if metrics["mfu"] is not None:
+            parts.append(f"MFU {metrics['mfu']:.0%}")
+        if progress > earlier:
+            parts.append(f"{timedelta(seconds=round((1 - progress) * (now - then) / (progress - earlier)))} left")
+        self._bar.update(self._task, completed=progress, description="  ".join(parts))
+        if self._bar.disable and now - self._logged >= LOG_SECONDS:
+            log.info("  ".join(parts))
+            self._logged = now
+        if "val_loss" in metrics:
+            log.info("step {step:,}  validation loss {val_loss:.4f}  {val_bpb:.4f} bits per byte".format(**metrics))
+
+
+@contextmanager
+def display(visible: bool) -> Iterator[Display]:
+    console = Console(stderr=True)
+    columns = BarColumn(bar_width=12), TaskProgressColumn(), TextColumn("{task.description}")
+    with Progress(
+        *columns, console=console, disable=not (visible and console.is_terminal), refresh_per_second=2
+    ) as bar:
+        yield Display(bar)
