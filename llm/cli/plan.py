@@ -45,7 +45,7 @@ def command(
     from llm.config.load import load_config
     from llm.config.schema import AUTO
     from llm.data.shards import ShardSet
-    from llm.plan.recipe import Setting, resolve
+    from llm.plan.recipe import MAX_PASSES, Setting, resolve
     from llm.plan.size import Plan, plan_budget
 
     if sum(budget is not None for budget in (config, hours, dollars, flops)) != 1:
@@ -80,6 +80,8 @@ def command(
                 raise UserError(f"No price is known for {device.name}. Give one with --price.")
             hours = dollars / device.dollars_per_hour / gpus
         plan = plan_budget(base, setting, hours, flops, dense)
+        if setting.data_tokens and plan.tokens > 0.9 * MAX_PASSES * setting.data_tokens:
+            log.info("The plan reads the data %d times, and may leave budget unused. More text would help.", MAX_PASSES)
     _report(plan, as_json)
     if write:
         _write(plan, write, keep_vocab=data is not None or bool(given and given.model.vocab_size != AUTO))

@@ -107,7 +107,7 @@ def _resolve_optimizer(config: RunConfig, steps: int) -> RunConfig:
     config = _fill(
         config,
         "optim",
-        lr=_round((0.1 if muon else 0.04) * config.model.dim**-0.5),
+        lr=_round((0.18 if muon else 0.04) * config.model.dim**-0.5),
         warmup_steps=min(steps // (50 if muon else 10), 2000),
         decay_fraction=1.0 if config.optim.schedule == "cosine" else 0.6,
         balance_weight=0.01,

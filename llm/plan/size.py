@@ -18,6 +18,8 @@ MOE_FLOPS = 1e19
 EXPERT_COUNTS = (16, 8)
 # A rank must compute for long enough to hide the gathering of all the experts' weights.
 MIN_TOKENS_PER_EXPERT = 512
+# The law would always spend spare budget on size, but past this point a model only learns scarce data by heart.
+MIN_TOKENS_PER_PARAM = 10
 OVERHEAD = 0.05  # of the time, for validation and checkpoints
 
 
@@ -85,8 +87,10 @@ def plan_budget(
         plans = []
         for shape in _shapes():
             if plan := _spend({**base, **shape, "model.num_experts": num_experts}, setting, hours, flops):
+                if plans and plan.tokens < MIN_TOKENS_PER_PARAM * active_params(plan.config.model):
+                    break
                 plans.append(plan)
-            if len(plans) > 8 and all(plan.loss > plans[-9].loss for plan in plans[-8:]):
+            elif plans:
                 break
         if not num_experts:
             plans = [plan for plan in plans if flops or plan.fits]

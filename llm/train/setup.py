@@ -74,9 +74,9 @@ def _plan(config: RunConfig, shards: ShardSet, world: World) -> Plan:
         raise UserError(f"train.compile=true needs {missing_compiler(world.device)}. Install it, or set it to false.")
     if plan.config.train.precision == "bf16" and device.is_gpu and not device.has_bf16:
         raise UserError(f"train.precision=bf16 is not supported by {device.name}. Set train.precision=auto.")
-    if plan.memory.state > device.memory_gib:
+    if (needed := plan.memory.state + plan.memory.working) > device.memory_gib:
         raise UserError(
-            f"The model's weights, gradients and optimizer state take {plan.memory.state:,.0f} GiB on each of "
+            f"The model's weights, gradients and optimizer state take {needed:,.0f} GiB on each of "
             f"{world.size} rank(s), and this {device.name} has {device.memory_gib:,.0f} GiB. "
             "Use more ranks or a smaller model; `llm plan` sizes one."
         )

@@ -1,0 +1,175 @@
+"""Small corpora, configs and engines, and a way to run a function on several ranks."""
+
+import json
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from llm.config.load import build_config, merge
+from llm.data.batches import Batch
+from llm.engine.fsdp import FsdpEngine
+from llm.model.decoder import Decoder
+from llm.parallel.world import World
+from llm.plan.hardware import Device
+from llm.plan.recipe import Setting, resolve
+
+ROOT = Path(__file__).parents[1]
+VOCAB = 301
+CPU = World(torch.device("cpu"))
+DEVICE = Device("test", tflops=1, memory_gib=16, is_gpu=False)
+
+# Every feature is on, all sizes differ, and a sequence spans several chunks and temperature floors.
+SETTINGS = {
+    "out": "unused",
+    "data.path": "unused",
+    "data.seq_len": 37,
+    "model.dim": 48,
+    "model.num_layers": 4,
+    "model.num_heads": 6,
+    "model.num_kv_heads": 2,
+    "model.head_dim": 16,
+    "model.ffn_dim": 56,
+    "model.expert_dim": 40,
+    "model.num_experts": 5,
+    "model.top_k": 2,
+    "model.moe_every": 2,
+    "model.attention_chunk": 8,
+    "model.temperature_floor": 5,
+    "model.temperature_scale": 0.3,
+    "model.rope_theta": 1000.0,
+    "model.rope_scaling.factor": 4.0,
+    "model.rope_scaling.high_freq_factor": 3.0,
+    "model.rope_scaling.original_context": 64,
+    "model.norm_eps": 1e-4,
+    "train.steps": 12,
+    "train.batch_size": 6,
+    "train.precision": "fp32",
+    "train.compile": False,
+    "eval.tokens": 500,
+}
+
+
+def given(changes=None):
+    return build_config(merge(SETTINGS, changes or {}))
+
+
+def resolved(changes=None, num_ranks=1):
+    return resolve(given(changes), Setting(DEVICE, num_ranks, VOCAB))
+
+
+def random_model(changes=None, kernels=None):
+    """With gains away from 1 and weights large enough for every part to matter."""
+    torch.manual_seed(0)
+    model = Decoder(resolved(changes).model, kernels)
+    for name, param in model.named_parameters():
+        torch.nn.init.normal_(param, *((1, 0.3) if "norm" in name else (0, 0.15)))
+    return model
+
+
+def random_batch(rows=6, length=37, seed=0, documents=False):
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(VOCAB, size=(rows, length + 1))
+    starts = np.maximum.accumulate(np.arange(length) * (rng.random((rows, length)) < 3 / length), axis=1)
+    return Batch(ids[:, :-1].copy(), ids[:, 1:].copy(), np.arange(length) - starts if documents else None)
+
+
+def share(batch, world, micro_size=None):
+    """One rank's micro-batches of a global batch."""
+    rows = len(batch.tokens_BT) // world.size
+    first, size = world.rank * rows, micro_size or rows
+    parts = [slice(start, min(start + size, first + rows)) for start in range(first, first + rows, size)]
+    return [Batch(*(None if array is None else array[part] for array in batch)) for part in parts]
+
+
+def whole(pieces, world):
+    """Gather every rank's pieces into whole tensors on the CPU."""
+    tensors = {name: torch.full(piece.shape, torch.nan, dtype=torch.float32) for name, piece in pieces.items()}
+    for theirs in world.gather({name: (piece.offset, piece.local.cpu().clone()) for name, piece in pieces.items()}):
+        for name, (offset, local) in theirs.items():
+            tensors[name][tuple(slice(at, at + size) for at, size in zip(offset, local.shape, strict=True))] = local
+    return tensors
+
+
+def gradients(engine, micro_batches, world=CPU):
+    loss, _ = engine.accumulate(micro_batches)
+    grads = engine.weights.take_grads()
+    pieces = {name: piece._replace(local=grads[name]) for name, piece in engine.weights.pieces().items()}
+    return {"loss": world.sum(loss).cpu(), **whole(pieces, world)}
+
+
+def engine_for(changes=None, world=CPU):
+    """Its expert loads are uneven, as after a step, so that the balancing loss has a gradient."""
+    engine = FsdpEngine(resolved(changes, world.size), world)
+    uneven = torch.arange(1.0, engine.loads_LE.shape[1] + 1)
+    engine.loads_LE[:] = uneven / uneven.sum()
+    return engine
+
+
+def relative_error(actual, expected):
+    return ((actual.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-12)).item()
+
+
+def prose(serial, num_words=60):
+    """A document that carries its own serial number."""
+    rng = random.Random(serial)
+    words = ["the", "river", "keeps", "its", "own", "counsel", "while", "small", "boats", "drift", "past", "stones"]
+    lines = [" ".join(rng.choices(words, k=10)).capitalize() + "." for _ in range(num_words // 10)]
+    return f"Document {serial}.\n" + "\n".join(lines)
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts), "utf-8")
+    return path
+
+
+def stored(shards, split):
+    return [shards.tokenizer.decode(ids.tolist()) for ids in shards.splits[split].documents()]
+
+
+def metrics(run):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def run_llm(*args, ranks=1, cwd=None, gpu=False):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    command = [sys.executable, *(launcher if ranks > 1 else []), "-m", "llm", *map(str, args)]
+    env = os.environ | {"PYTHONPATH": str(ROOT)} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=cwd, env=env)
+
+
+def on_ranks(size, function, *args, device="cpu"):
+    """Call function(world, *args) on each rank, and return their results. A hang is a failure."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support", "torch.distributed.fsdp", "torch._dynamo"])
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [context.Process(target=_rank, args=(i, size, folder, device, function, args)) for i in range(size)]
+        for rank in ranks:
+            rank.start()
+        deadline = time.monotonic() + 300
+        while {rank.exitcode for rank in ranks} in ({None}, {None, 0}) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        codes = [rank.exitcode for rank in ranks]
+        for rank in ranks:
+            rank.kill()
+        assert codes == [0] * size
+        return [torch.load(f"{folder}/{i}.pt", weights_only=False) for i in range(size)]
+
+
+def _rank(rank, size, folder, device, function, args):
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    world = World(torch.device(device, rank if device == "cuda" else None), rank, size)
+    torch.save(function(world, *args), f"{folder}/{rank}.pt")
+    world.leave()
