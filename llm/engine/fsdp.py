@@ -55,7 +55,7 @@ class FsdpEngine:
     def train_step(self, micro_batches: Sequence[Batch], lr: float) -> StepResult:
         loss, counts_LE = self.accumulate(micro_batches)
         grads = self.weights.take_grads()
-        totals = self._world.sum(torch.cat([loss[None], _squared_norm(grads.values())[None], counts_LE.flatten()]))
+        totals = self._world.sum(torch.cat([loss[None], squared_norm(grads.values())[None], counts_LE.flatten()]))
         counts_LE = totals[2:].view_as(counts_LE)
         loads_LE = counts_LE / counts_LE.sum(-1, keepdim=True)
         busiest = [loads_LE.max() * loads_LE.shape[1]] if loads_LE.numel() else []
@@ -71,7 +71,7 @@ class FsdpEngine:
     def accumulate(self, micro_batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
         """Every backward pass of a step. Returns this rank's part of the mean loss, and its tokens for each expert."""
         world = self._world
-        inputs = [self._to_device(batch) for batch in micro_batches]
+        inputs = [to_device(batch, self._world.device) for batch in micro_batches]
         num_targets = world.sum(torch.stack([(targets != IGNORE).sum() for _, targets, *_ in inputs]).sum()).clamp(
             min=1
         )
@@ -92,7 +92,7 @@ class FsdpEngine:
     def eval_step(self, micro_batches: Iterable[Batch]) -> float:
         total = torch.zeros((), dtype=torch.float64, device=self._world.device)
         for batch in micro_batches:
-            total += self.model(*self._to_device(batch))[0]
+            total += self.model(*to_device(batch, self._world.device))[0]
         self.weights.publish()
         return self._world.sum(total).item()
 
@@ -110,13 +110,14 @@ class FsdpEngine:
         optimizer = self.optimizer.state | {"expert_loads": Piece.whole(self.loads_LE)}
         return {WEIGHTS: self.weights.pieces(), "optimizer": optimizer}
 
-    def _to_device(self, batch: Batch) -> list[Tensor]:
-        tensors = [torch.from_numpy(array) for array in batch if array is not None]
-        if self._world.device.type == "cuda":
-            return [tensor.pin_memory().to(self._world.device, non_blocking=True) for tensor in tensors]
-        return tensors
+
+def to_device(batch: Batch, device: torch.device) -> list[Tensor]:
+    tensors = [torch.from_numpy(array) for array in batch if array is not None]
+    return (
+        [tensor.pin_memory().to(device, non_blocking=True) for tensor in tensors] if device.type == "cuda" else tensors
+    )
 
 
-def _squared_norm(grads: Iterable[Tensor]) -> Tensor:
+def squared_norm(grads: Iterable[Tensor]) -> Tensor:
     # Row by row: a CPU sums a whole tensor on one thread, in an order that loses digits.
     return torch.cat([torch.linalg.vector_norm(grad, dim=-1).flatten() for grad in grads]).square().sum()

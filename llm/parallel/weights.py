@@ -30,7 +30,7 @@ def place_weights(model: Decoder, dtype: torch.dtype, world: World) -> Weights:
 class LocalWeights:
     """The model holds a working copy that is cast once a step, however many micro-batches there are."""
 
-    def __init__(self, model: Decoder, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
         self._params = dict(model.to(dtype).to_empty(device=device).named_parameters())
         self._masters = {name: param.detach().float() for name, param in self._params.items()}
         self._grads = {name: torch.empty_like(master) for name, master in self._masters.items()}

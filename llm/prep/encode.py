@@ -55,13 +55,13 @@ class BulkEncoder:
     """Encodes on all cores with fastokens, and checks one text of every batch against `tokenizers`."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        import fastokens
-
         self._tokenizer = tokenizer
         try:
+            import fastokens
+
             self._fast = fastokens.Tokenizer.from_json_str(tokenizer.backend.to_str())
-        except ValueError as error:
-            log.warning("Encoding with the slower `tokenizers`, because fastokens refuses this tokenizer: %s", error)
+        except (ImportError, ValueError) as error:
+            log.warning("Encoding with the slower `tokenizers`, because fastokens cannot: %s", error)
             self._fast = None
 
     def __call__(self, texts: list[str]) -> list[np.ndarray]:

@@ -1,0 +1,1 @@
+"""Races against other libraries. Start with `python -m benchmarks.race --help`."""

@@ -1,0 +1,174 @@
+"""Race us against the peers on this device, and write results.json and results.png.
+
+Each result is saved as it comes, and a failing contestant is recorded and passed over. Run the same command again
+to continue. docs/benchmarks.md has the method.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import sysconfig
+import time
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from benchmarks.report import ratios, write_plot
+from benchmarks.shapes import REHEARSAL, SHAPES, VOCAB_SIZES, Shape
+from llm.data.shards import ShardSet
+from llm.files import MANIFEST, replace_text
+from llm.prep.bpe import train_bpe
+from llm.prep.shard import write_shards
+from llm.prep.sources import Corpus
+
+OURS = ["ours-adamw", "ours-dense-adamw", "ours", "ours-dense"]
+PEERS = ["qwen2-moe", "llama", "llama4"]
+GPU_ONLY = ["torchtitan", "liger", "liger-loss", "ours-fp8"]
+LADDER = 1.25  # the ratio between the lengths of our runs
+SOURCE_BYTES = {"cpu": 30e6, "cuda": 200e6}
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Race:
+    def __init__(self, out: Path, data: Path, machine: dict[str, Any], deadline: float) -> None:
+        self._path, self._data, self._deadline = out / "results.json", data, deadline
+        machine = machine | {"data": ShardSet(data).fingerprint}
+        self.results = {"machine": machine, "trials": {}, "steps_to_loss": {}}
+        if self._path.exists():
+            self.results = json.loads(self._path.read_text())
+        if self.results["machine"] != machine:
+            raise SystemExit(f"{self._path} is from another machine, data or versions. Choose another --out.")
+        self._failed: set[str] = set()
+
+    def trial(self, label: str, shape: Shape, name: str, **options: float) -> dict[str, Any]:
+        key = "/".join([label, name, *(f"{option}={value:g}" for option, value in options.items())])
+        trials = self.results["trials"]
+        if key not in trials or ("error" in trials[key] and key not in self._failed):
+            trials[key] = self._run({"name": name, "shape": asdict(shape), "data": str(self._data), **options})
+            if "out of memory" in trials[key].get("error", "") and shape.micro_batch_size > 1:
+                smaller = Shape(**asdict(shape) | {"micro_batch_size": shape.micro_batch_size // 2})
+                return self.trial(label, smaller, name, **options)
+            self._failed.add(key)
+            trials[key]["micro_batch_size"] = shape.micro_batch_size
+            print(key, json.dumps(trials[key]), flush=True)
+            self.save()
+        return trials[key]
+
+    def to_a_loss(self, label: str, shape: Shape) -> None:
+        """Tune each peer's learning rate, then find how long a finished run of ours must be to match its loss."""
+        lr = float(f"{0.6 / shape.dim:.1g}")
+        for peer in ("llama", "qwen2-moe"):
+            lr, target = self._tune(label, shape, peer, lr)
+            if math.isfinite(target):
+                steps = {name: self._steps_to(target, label, shape, name) for name in ("ours", "ours-dense")}
+                steps[peer] = shape.peer_steps
+                self.results["steps_to_loss"][f"{label}/{peer}"] = {"lr": lr, "val_loss": target, "steps": steps}
+                self.save()
+
+    def save(self) -> None:
+        self.results["ratios"] = ratios(self.results)
+        replace_text(self._path, json.dumps(self.results, indent=1) + "\n")
+
+    def _tune(self, label: str, shape: Shape, peer: str, lr: float) -> tuple[float, float]:
+        """Walk by factors of two until both neighbours are worse."""
+
+        def loss(rate: float) -> float:
+            return self.trial(label, shape, peer, steps=shape.peer_steps, lr=rate).get("val_loss", math.inf)
+
+        while loss(lr) < math.inf and (better := next((r for r in (lr / 2, lr * 2) if loss(r) < loss(lr)), None)):
+            lr = better
+        return lr, loss(lr)
+
+    def _steps_to(self, target: float, label: str, shape: Shape, name: str) -> float | None:
+        """Interpolated, in log steps, between two finished runs whose losses lie on either side of the target."""
+
+        def rung(index: int) -> tuple[int, float]:
+            steps = max(2, round(0.4 * shape.peer_steps * LADDER**index))
+            return steps, self.trial(label, shape, name, steps=steps).get("val_loss", math.inf)
+
+        index = 0
+        while abs(index) < 8 and math.isfinite(rung(index)[1]):
+            if rung(index)[1] > target:
+                index += 1
+            elif rung(index - 1)[1] <= target:
+                index -= 1
+            else:
+                (short, above), (long, below) = rung(index - 1), rung(index)
+                return long * (short / long) ** ((target - below) / (above - below))
+        return None
+
+    def _run(self, request: dict[str, Any]) -> dict[str, Any]:
+        command = [sys.executable, "-m", "benchmarks.trial", json.dumps(request)]
+        # A CPU compiles a kernel for each row count that an expert meets. With this, a peer keeps them all.
+        env = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8192"} if not request["name"].startswith("ours") else {}
+        try:
+            timeout = None if math.isinf(self._deadline) else self._deadline - time.monotonic()
+            done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=os.environ | env)
+        except subprocess.TimeoutExpired:
+            raise OutOfTime from None
+        if done.returncode:
+            return {"error": done.stderr.strip()[-1500:] or f"exit status {done.returncode}"}
+        return json.loads(done.stdout.splitlines()[-1])
+
+
+def installed_source(out: Path, vocab_size: int, num_bytes: float) -> Path:
+    """Shards of the installed Python packages' source: real text that needs no download."""
+    if not (out / MANIFEST).exists():
+        files = []
+        for path in sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"), key=lambda path: str(path)[::-1]):
+            if num_bytes > 0 and path.is_file() and path.read_bytes().isascii():
+                files.append(path)
+                num_bytes -= path.stat().st_size
+        write_shards(Corpus(files), train_bpe(Corpus(files), vocab_size, 30_000_000), out, val=0.02)
+    return out
+
+
+def describe_machine() -> dict[str, Any]:
+    # In a process of its own, so that this one holds no memory on the GPU.
+    probe = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else 'cpu')"
+    device = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True).stdout.strip()
+    wanted = {"torch", "triton", "transformers", "torchtitan", "liger_kernel", "liger-kernel"}
+    versions = {package.name: package.version for package in metadata.distributions() if package.name in wanted}
+    return {"device": device, "cores": os.cpu_count(), **versions}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/race"))
+    parser.add_argument("--data", type=Path, help="shards; by default, the installed packages' source code")
+    parser.add_argument("--part", choices=["speed", "loss"], help="only this part")
+    parser.add_argument("--shapes", help="only these, separated by commas")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="stop after this long")
+    parser.add_argument("--rehearse", action="store_true", help="try every contestant on a toy shape")
+    args = parser.parse_args()
+    deadline, machine = time.monotonic() + 60 * args.minutes, describe_machine()
+    kind = "cpu" if machine["device"] == "cpu" else "cuda"
+    shapes = REHEARSAL if args.rehearse else SHAPES[kind]
+    if args.shapes and not set(args.shapes.split(",")) <= set(shapes):
+        parser.error(f"--shapes must be among {', '.join(shapes)}")
+    shapes = {label: shapes[label] for label in (args.shapes.split(",") if args.shapes else shapes)}
+    args.out.mkdir(parents=True, exist_ok=True)
+    sizes = (512, 1e6) if args.rehearse else (VOCAB_SIZES[kind], SOURCE_BYTES[kind])
+    race = Race(args.out, args.data or installed_source(args.out / "shards", *sizes), machine, deadline)
+    try:
+        for label, shape in shapes.items() if args.part != "loss" else ():
+            for name in OURS + PEERS + (GPU_ONLY if kind == "cuda" or args.rehearse else []):
+                race.trial(label, shape, name)
+        for label, shape in shapes.items() if args.part != "speed" else ():
+            race.to_a_loss(label, shape)
+    except OutOfTime:
+        print("Out of time. Run the same command again to continue.")
+    race.save()
+    write_plot(race.results, args.out / "results.png")
+    print(json.dumps(race.results["ratios"], indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""From a race's trials to its ratios and its plot."""
+
+from pathlib import Path
+from typing import Any
+
+MOE_PEERS = ("qwen2-moe", "liger", "liger-loss", "torchtitan", "llama4")
+
+
+def speeds(results: dict[str, Any]) -> dict[str, dict[str, dict[str, float]]]:
+    """The speed trials that succeeded, by shape and contestant."""
+    table: dict[str, dict[str, dict[str, float]]] = {}
+    for key, trial in results["trials"].items():
+        if "tokens_per_s" in trial:
+            label, name = key.split("/")
+            table.setdefault(label, {})[name] = trial
+    return table
+
+
+def ratios(results: dict[str, Any]) -> dict[str, dict[str, float]]:
+    table = {}
+    for label, trials in speeds(results).items():
+        row: dict[str, float] = {}
+        if ours := trials.get("ours-adamw"):
+            others = [name for name in (*MOE_PEERS, "ours-dense-adamw") if name in trials]
+            row = {f"tokens/s over {name}": ours["tokens_per_s"] / trials[name]["tokens_per_s"] for name in others}
+            if peers := [trials[name] for name in MOE_PEERS if name in trials]:
+                fastest = max(peers, key=lambda trial: trial["tokens_per_s"])
+                row["memory over the fastest MoE peer"] = ours["memory_gib"] / fastest["memory_gib"]
+        for key, race in results["steps_to_loss"].items():
+            shape, peer = key.split("/")
+            seconds = {n: s * trials[n]["step_seconds"] for n, s in race["steps"].items() if s and n in trials}
+            if shape == label and peer in seconds:
+                row |= {f"{name} sooner than {peer}": seconds[peer] / seconds[name] for name in seconds if name != peer}
+        table[label] = {name: round(value, 2) for name, value in row.items()}
+    return table
+
+
+def write_plot(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    if not (table := speeds(results)):
+        return
+    figure = Figure(figsize=(4.2 * len(table), 6.4), layout="constrained")
+    for (top, bottom), (label, trials) in zip(
+        figure.subplots(2, len(table), squeeze=False).T, table.items(), strict=True
+    ):
+        names = sorted(trials, key=lambda name: trials[name]["tokens_per_s"])
+        colours = ["tab:blue" if name.startswith("ours") else "tab:gray" for name in names]
+        top.barh(names, [trials[name]["tokens_per_s"] for name in names], color=colours)
+        top.set(title=f"{label} on {results['machine']['device']}", xlabel="tokens/s")
+        for name in trials:
+            runs = [
+                (int(key.split("/")[2].removeprefix("steps=")) * trials[name]["step_seconds"], trial["val_loss"])
+                for key, trial in results["trials"].items()
+                if key.startswith(f"{label}/{name}/") and trial.get("val_loss", 1e9) < 1e9
+            ]
+            if runs:
+                bottom.plot(*zip(*sorted(runs), strict=True), "o-" if name.startswith("ours") else "x", label=name)
+                bottom.legend()
+        bottom.set(xlabel="training seconds of a finished run", ylabel="validation loss", xlim=(0, None))
+    figure.savefig(path, dpi=80)

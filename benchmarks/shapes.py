@@ -1,0 +1,58 @@
+"""The models that are raced. Every contestant gets the same active size and the same tokens in a step."""
+
+from dataclasses import dataclass
+
+from llm.config.load import build_config
+from llm.config.schema import RunConfig
+
+
+@dataclass(frozen=True)
+class Shape:
+    dim: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    expert_dim: int
+    top_k: int
+    seq_len: int
+    batch_size: int
+    micro_batch_size: int
+    peer_steps: int  # the length of the peers' runs in the race to a loss
+    num_experts: int = 16
+
+    def config(self, data: str, dense: bool, settings: dict[str, object]) -> RunConfig:
+        sizes = ("dim", "num_layers", "num_heads", "num_kv_heads", "expert_dim", "top_k")
+        return build_config(
+            {f"model.{name}": getattr(self, name) for name in sizes}
+            | {
+                "out": "unused",
+                "model.ffn_dim": (self.top_k + 1) * self.expert_dim,
+                "model.num_experts": 0 if dense else self.num_experts,
+                "data.path": data,
+                "data.seq_len": self.seq_len,
+                "train.batch_size": self.batch_size,
+                "train.micro_batch_size": self.micro_batch_size,
+                "train.recompute": "none",
+                "train.compile": True,
+                "eval.tokens": 25 * self.batch_size * self.seq_len,
+            }
+            | settings
+        )
+
+
+# The last shape of each device is held out: nothing is tuned on it.
+SHAPES = {
+    "cpu": {
+        "w192": Shape(192, 4, 3, 1, 256, top_k=1, seq_len=256, batch_size=16, micro_batch_size=16, peer_steps=400),
+        "w384": Shape(384, 4, 6, 2, 512, top_k=1, seq_len=512, batch_size=8, micro_batch_size=8, peer_steps=200),
+        "w256": Shape(256, 4, 4, 2, 224, top_k=2, seq_len=1024, batch_size=4, micro_batch_size=4, peer_steps=250),
+    },
+    "cuda": {
+        "w768": Shape(768, 12, 6, 2, 1024, top_k=1, seq_len=2048, batch_size=32, micro_batch_size=16, peer_steps=500),
+        "w1536": Shape(1536, 8, 12, 4, 2048, top_k=1, seq_len=2048, batch_size=64, micro_batch_size=16, peer_steps=250),
+        "w2048": Shape(2048, 6, 16, 4, 1792, top_k=2, seq_len=4096, batch_size=32, micro_batch_size=8, peer_steps=200),
+    },
+}
+# For trying the whole procedure quickly on any device. Its figures mean nothing.
+REHEARSAL = {"toy": Shape(64, 1, 2, 1, 32, top_k=1, seq_len=64, batch_size=4, micro_batch_size=2, peer_steps=20)}
+VOCAB_SIZES = {"cpu": 8192, "cuda": 32768}

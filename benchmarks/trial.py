@@ -1,0 +1,104 @@
+"""One contestant on one shape, in a process of its own. Reads a JSON request and prints a JSON result."""
+
+import json
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from benchmarks.peers import Peer
+from benchmarks.shapes import Shape
+from llm.config.schema import RunConfig
+from llm.data.batches import IGNORE, Loader
+from llm.data.shards import ShardSet
+from llm.engine.fsdp import FsdpEngine
+from llm.optim.schedule import Schedule
+from llm.parallel.world import World
+from llm.plan.counts import flops_per_token
+from llm.plan.recipe import resolve
+from llm.train.setup import local_setting
+
+WARMUP_STEPS = 12  # compilation, and on a CPU the matmul kernels for the experts' changing row counts
+TIMED_STEPS = 16
+TIMED_SECONDS = 40  # a slow contestant is given fewer steps
+
+
+def trial(name: str, shape: Shape, data: str, steps: int | None = None, lr: float | None = None) -> dict[str, object]:
+    """Given `steps`, the validation loss of a finished run. Otherwise speed and memory."""
+    world, shards, ours = World.detect(), ShardSet(Path(data)), name.startswith("ours")
+    settings: dict[str, object] = {"train.steps": steps or shape.peer_steps}
+    if not ours:
+        settings |= {"optim.name": "adamw", "optim.schedule": "cosine", "optim.lr": lr or 0.3 / shape.dim}
+        settings |= {"optim.warmup_steps": shape.peer_steps // 10}
+    elif "adamw" in name:
+        settings["optim.name"] = "adamw"
+    elif "fp8" in name:
+        settings["train.precision"] = "fp8"
+    setting = local_setting(world, shards.tokenizer.vocab_size, shards.train.num_tokens)
+    config = resolve(shape.config(data, "dense" in name or name == "llama", settings), setting)
+    engine = FsdpEngine(config, world) if ours else Peer(name, config, world)
+    loader, schedule = Loader(config, 0, 1), Schedule(config.optim, config.train.steps)
+    numbered = enumerate(loader.train_steps(shards.train, 1), 1)
+
+    def step() -> float:
+        start = time.perf_counter()
+        number, batches = next(numbered)
+        engine.train_step(batches, schedule.lr(number, 0))
+        if world.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    result = {"first_step_seconds": step()}
+    if steps:
+        seconds = sum(step() for _ in range(steps - 1))
+        batches = list(loader.validation(shards.val))
+        with torch.compiler.set_stance("force_eager"):
+            loss = engine.eval_step(batches) / sum(int((batch.targets_BT != IGNORE).sum()) for batch in batches)
+        return result | {"val_loss": loss if math.isfinite(loss) else 1e9, "seconds": seconds}
+    _repeat(step, WARMUP_STEPS)
+    times = _repeat(step, TIMED_STEPS)
+    # Medians over groups of four steps: robust to a disturbance, and fair to work that recurs every few steps.
+    seconds = statistics.median(statistics.mean(times[i : i + 4]) for i in range(0, len(times), 4))
+    speed = config.tokens_per_step / seconds
+    return result | {
+        "step_seconds": seconds,
+        "tokens_per_s": speed,
+        "mfu": speed * flops_per_token(config.model, shape.seq_len) / setting.device.tflops / 1e12,
+        "memory_gib": _memory(engine, config, step, world) / 2**30,
+    }
+
+
+def _repeat(step: Callable[[], float], count: int) -> list[float]:
+    times: list[float] = []
+    while len(times) < count and (sum(times) < TIMED_SECONDS or len(times) % 4):
+        times.append(step())
+    return times
+
+
+def _memory(engine: FsdpEngine | Peer, config: RunConfig, step: Callable[[], float], world: World) -> int:
+    """The peak of live tensors in a step, beyond FP32 weights and optimizer moments."""
+    pieces = engine.weights.pieces().values()
+    if world.device.type == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        transient = torch.cuda.max_memory_allocated() - before
+    else:
+        with torch.profiler.profile(profile_memory=True) as profile:
+            step()
+        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+        live = transient = 0
+        for event in sorted(events, key=lambda event: event.start_ns()):
+            live += event.nbytes()
+            transient = max(transient, live)
+    gradients_and_working_copy = 4 if config.train.precision == "fp32" else 6
+    return transient + gradients_and_working_copy * sum(piece.local.numel() for piece in pieces)
+
+
+if __name__ == "__main__":
+    request = json.loads(sys.argv[1])
+    print(json.dumps(trial(**request | {"shape": Shape(**request["shape"])})))
