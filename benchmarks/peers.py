@@ -52,13 +52,14 @@ class Peer:
             loss += mean.detach()
         grads = self.weights.take_grads()
         for key, master in self._masters.items():
-            master.grad = grads[key]
-        norm = squared_norm(grads.values()).sqrt()
+            master.grad = grads.pop(key).float()
+        norm = squared_norm(master.grad for master in self._masters.values()).sqrt()
         result = StepResult(loss.item(), norm.item(), True, None)
         self._optimizer.grad_scale = norm if result.grad_norm > 1 else None
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._optimizer.step()
+        self._optimizer.zero_grad()
         self.weights.publish()
         return result
 

@@ -12,7 +12,6 @@ import torch
 
 from benchmarks.peers import Peer
 from benchmarks.shapes import Shape
-from llm.config.schema import RunConfig
 from llm.data.batches import IGNORE, Loader
 from llm.data.shards import ShardSet
 from llm.engine.fsdp import FsdpEngine
@@ -68,7 +67,7 @@ def trial(name: str, shape: Shape, data: str, steps: int | None = None, lr: floa
         "step_seconds": seconds,
         "tokens_per_s": speed,
         "mfu": speed * flops_per_token(config.model, shape.seq_len) / setting.device.tflops / 1e12,
-        "memory_gib": _memory(engine, config, step, world) / 2**30,
+        "memory_gib": _memory(engine, step, world) / 2**30,
     }
 
 
@@ -79,9 +78,8 @@ def _repeat(step: Callable[[], float], count: int) -> list[float]:
     return times
 
 
-def _memory(engine: FsdpEngine | Peer, config: RunConfig, step: Callable[[], float], world: World) -> int:
+def _memory(engine: FsdpEngine | Peer, step: Callable[[], float], world: World) -> int:
     """The peak of live tensors in a step, beyond FP32 weights and optimizer moments."""
-    pieces = engine.weights.pieces().values()
     if world.device.type == "cuda":
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
@@ -95,8 +93,7 @@ def _memory(engine: FsdpEngine | Peer, config: RunConfig, step: Callable[[], flo
         for event in sorted(events, key=lambda event: event.start_ns()):
             live += event.nbytes()
             transient = max(transient, live)
-    gradients_and_working_copy = 4 if config.train.precision == "fp32" else 6
-    return transient + gradients_and_working_copy * sum(piece.local.numel() for piece in pieces)
+    return transient + sum(copy.nbytes for copy in engine.weights.working().values())
 
 
 if __name__ == "__main__":

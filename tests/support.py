@@ -102,7 +102,10 @@ def whole(pieces, world):
 def gradients(engine, micro_batches, world=CPU):
     loss, _ = engine.accumulate(micro_batches)
     grads = engine.weights.take_grads()
-    pieces = {name: piece._replace(local=grads[name]) for name, piece in engine.weights.pieces().items()}
+    pieces = {
+        name: piece._replace(local=grads[name].float() / engine.loss_scale.value)
+        for name, piece in engine.weights.pieces().items()
+    }
     return {"loss": world.sum(loss).cpu(), **whole(pieces, world)}
 
 

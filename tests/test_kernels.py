@@ -105,7 +105,7 @@ def test_experts(count, top_k, used, multiple, dtype, device, monkeypatch):
 def test_loss(vocab_size, compiled, dtype, device):
     torch.manual_seed(0)
     targets = torch.randint(vocab_size, (150,)).masked_fill(torch.rand(150) < 0.2, IGNORE).to(device)
-    chunked = loss.ChunkedLoss(compiled, chunk_tokens=50 if compiled else 64)
+    chunked = loss.ChunkedLoss(loss.choose_softmax(torch.device(device), compiled), chunk_tokens=50 if compiled else 64)
     inputs = [torch.randn(150, 24), torch.randn(vocab_size, 24) / 3]
     assert_same(lambda *x: chunked(*x, targets), lambda *x: loss.reference(*x, targets), inputs, dtype, device)
 

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from llm.checkpoint import tensors
 from llm.checkpoint.manifest import list_checkpoints
 from llm.errors import UserError
+from llm.optim.updates import BETAS
 from llm.train.loop import train
 from tests.support import CPU, engine_for, gradients, metrics, on_ranks, random_batch, relative_error, share, whole
 from tests.test_engine import STRONG_BALANCE, uneven_batch
@@ -15,7 +16,7 @@ BASE = STRONG_BALANCE | {"train.batch_size": 12}
 VARIANTS = [
     {},
     {"model.num_experts": 2, "model.top_k": 1, "model.tie_embeddings": True, "train.recompute": "full"},
-    {"model.num_experts": 12, "train.recompute": "selective"},
+    {"model.num_experts": 12, "optim.expert_every": 2, "train.recompute": "selective"},
     {"model.num_experts": 0, "optim.name": "adamw"},
 ]
 
@@ -93,8 +94,6 @@ def planted_gradients(world):
 
 
 def test_clipping_uses_the_norm_over_all_ranks():
-    from llm.optim.optimizer import BETAS
-
     for norm, *moments in on_ranks(2, planted_gradients):
         assert norm == pytest.approx(13)
         assert [moment.item() / (1 - BETAS[0]) for moment in moments] == pytest.approx([3 / 13, 4 / 13, 12 / 13])

@@ -51,7 +51,18 @@ def check_length(train: TrainConfig) -> None:
         raise UserError(f"{' and '.join(given)} each set the run's length. Keep one.")
 
 
-def check_schedule(optim: OptimConfig) -> None:
+def check_precision(config: RunConfig) -> None:
+    model = config.model
+    sizes = {"data.seq_len": config.data.seq_len, "model.dim": model.dim, "model.head_dim": model.head_dim}
+    sizes |= {"model.ffn_dim": model.ffn_dim, "model.expert_dim": model.expert_dim}
+    for key, size in sizes.items() if config.train.precision == "fp8" else ():
+        if size % 16:
+            raise UserError(f"train.precision=fp8 needs multiples of 16, and {key} is {size}. Use {size + -size % 16}.")
+
+
+def check_optimizer(optim: OptimConfig) -> None:
+    if optim.name == "adamw" and optim.expert_every != 1:
+        raise UserError("optim.expert_every belongs to optim.name=muon. Remove it.")
     if optim.schedule == "cosine" and optim.decay_fraction != 1:
         raise UserError("optim.decay_fraction belongs to optim.schedule=wsd; a cosine decays throughout. Remove it.")
 

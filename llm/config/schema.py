@@ -36,7 +36,7 @@ CountOrZero = Annotated[int, BeforeValidator(parse_size), Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 PathText = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
-Precision = Literal["bf16", "fp32"]
+Precision = Literal["bf16", "fp32", "fp16", "fp8"]
 Recompute = Literal["none", "selective", "full"]
 
 
@@ -150,7 +150,7 @@ class TrainConfig(Section):
     micro_batch_size: Count = AUTO
     """The most sequences that a rank runs at once. It changes speed and memory, not the result."""
     precision: Precision = AUTO
-    """Of the computation; weights, gradients and optimizer state are FP32. Auto: BF16 where the device has it."""
+    """Of the computation: bf16, fp32, fp16 or fp8. Auto: bf16, or without it fp16 on a GPU and fp32 on a CPU."""
     recompute: Recompute = AUTO
     """Activation checkpointing. `selective` keeps matmul and attention results, `full` only each block's input."""
     compile: bool = AUTO
@@ -172,6 +172,8 @@ class OptimConfig(Section):
     """The last part of the run, over which the rate decays to zero."""
     clip: NonNegative = 1.0
     """Largest gradient norm; 0 turns clipping off."""
+    expert_every: Count = AUTO
+    """Muon updates the routed experts every this many steps, from all their gradients. Auto: keeps its cost low."""
     balance_weight: NonNegative = AUTO
     """Weight of the loss that evens out the experts' loads."""
 

@@ -12,8 +12,10 @@ from llm.checkpoint.tensors import TensorReader, write_tensors
 from llm.config.schema import RunConfig
 from llm.data.batches import IGNORE, Batch
 from llm.engine.protocol import StepResult
+from llm.engine.scaling import LossScale
+from llm.kernels import fp8
 from llm.kernels.attention import CORES, choose_attention
-from llm.kernels.loss import ChunkedLoss
+from llm.kernels.loss import ChunkedLoss, choose_softmax
 from llm.model.decoder import Decoder, Kernels
 from llm.model.init import initialize
 from llm.model.moe import balance_loss
@@ -30,12 +32,16 @@ class FsdpEngine:
         device, dtype, train = world.device, DTYPES[config.train.precision], config.train
         attention = choose_attention(device, dtype, config.data.seq_len)
         flex = device.type == "cuda" and config.data.mask_documents
-        kernels = Kernels(CORES[attention], loss=ChunkedLoss(train.compile), flex_masks=flex)
+        softmax = choose_softmax(device, train.compile)
+        kernels = Kernels(CORES[attention], loss=ChunkedLoss(softmax), flex_masks=flex)
         with torch.device("meta"):
             self.model = Decoder(config.model, kernels)
+        if train.precision == "fp8":
+            fp8.convert(self.model.layers)
         prepare_blocks(self.model, train.recompute, train.compile)
         self.weights = place_weights(self.model, dtype, world)
-        self.optimizer = Optimizer(self.weights.pieces(), config, world)
+        self.optimizer = Optimizer(self.weights, config, world)
+        self.loss_scale = LossScale(enabled=train.precision == "fp16")
         shape = (len(config.model.moe_layers), config.model.num_experts)
         self.loads_LE = torch.full(shape, 1 / max(shape[1], 1), device=device)
         self.layout = Layout(
@@ -43,7 +49,7 @@ class FsdpEngine:
             mesh={"shard": world.size} | config.parallel.model_dump(exclude={"engine", "offload"}),
             params_per_rank=sum(piece.local.numel() for piece in self.weights.pieces().values()),
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-            kernels={"attention": "flex" if flex else attention, "experts": "grouped", "loss": "chunked"},
+            kernels={"attention": "flex" if flex else attention, "experts": "grouped", "softmax": softmax},
         )
         if checkpoint:
             self.load(checkpoint)
@@ -61,10 +67,14 @@ class FsdpEngine:
         busiest = [loads_LE.max() * loads_LE.shape[1]] if loads_LE.numel() else []
         # The step's only wait for the device. The update below then runs while the host fetches the next batch.
         mean_loss, norm, *max_load = torch.stack([totals[0], totals[1].sqrt(), *busiest]).tolist()
+        norm /= self.loss_scale.value
+        if math.isfinite(mean_loss) and not math.isfinite(norm) and self.loss_scale.shrink():
+            del grads
+            return self.train_step(micro_batches, lr)  # an overflow costs time, but never a batch
         if applied := math.isfinite(mean_loss + norm):
             clip = self._config.optim.clip
-            self.optimizer.step(self.weights.pieces(), grads, lr, clip / norm if 0 < clip < norm else 1.0)
-            self.weights.publish()
+            self.optimizer.step(grads, lr, (clip / norm if 0 < clip < norm else 1.0) / self.loss_scale.value)
+            self.loss_scale.count_good_step()
             self.loads_LE.copy_(loads_LE)
         return StepResult(mean_loss, norm, applied, max_load[0] if max_load else None)
 
@@ -85,7 +95,8 @@ class FsdpEngine:
                 counts_LE += stats[:, 0].detach()
                 balance = balance_loss(stats[:, 1], self.loads_LE, num_tokens)
                 objective = objective + self._config.optim.balance_weight * balance
-            (objective * world.size).backward()  # FSDP averages over the ranks, and we want their sum
+            # FSDP averages over the ranks, and we want their sum.
+            (objective * (world.size * self.loss_scale.value)).backward()
         return loss, counts_LE
 
     @torch.no_grad()
@@ -107,8 +118,8 @@ class FsdpEngine:
 
     def state(self) -> dict[str, Mapping[str, Piece]]:
         """All that a checkpoint must hold, by group."""
-        optimizer = self.optimizer.state | {"expert_loads": Piece.whole(self.loads_LE)}
-        return {WEIGHTS: self.weights.pieces(), "optimizer": optimizer}
+        others = {"expert_loads": Piece.whole(self.loads_LE), "loss_scale": Piece.whole(self.loss_scale.state)}
+        return {WEIGHTS: self.weights.pieces(), "optimizer": self.optimizer.state | others}
 
 
 def to_device(batch: Batch, device: torch.device) -> list[Tensor]:
@@ -120,4 +131,4 @@ def to_device(batch: Batch, device: torch.device) -> list[Tensor]:
 
 def squared_norm(grads: Iterable[Tensor]) -> Tensor:
     # Row by row: a CPU sums a whole tensor on one thread, in an order that loses digits.
-    return torch.cat([torch.linalg.vector_norm(grad, dim=-1).flatten() for grad in grads]).square().sum()
+    return torch.cat([torch.linalg.vector_norm(grad, dim=-1).flatten() for grad in grads]).float().square().sum()

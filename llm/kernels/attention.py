@@ -52,7 +52,7 @@ def fused(q_BTHC: Tensor, k_BTGC: Tensor, v_BTGC: Tensor, reach: Reach) -> Tenso
     qkv = (q_BTHC, k_BTGC, v_BTGC)
     if reach.blocks is not None:
         heads_first = (x.transpose(1, 2) for x in qkv)
-        flex: Callable[..., Any] = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
+        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
         return flex(*heads_first, block_mask=reach.blocks, enable_gqa=True).transpose(1, 2)
     if reach.first_key_BT is not None:
         return reference(*qkv, reach)

@@ -39,6 +39,24 @@ def grouped(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Te
     return y_NKD.sum(1) if y_NKD.shape[1] > 1 else y_NKD.squeeze(1)
 
 
+def router_logits(x_ND: Tensor, weight_ED: Tensor) -> Tensor:
+    """In FP32, because BF16 would round close logits into ties. The backward pass has no such need."""
+    return _RouterLogits.apply(x_ND, weight_ED)
+
+
+class _RouterLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x_ND: Tensor, weight_ED: Tensor) -> Tensor:
+        ctx.save_for_backward(x_ND, weight_ED)
+        return x_ND.float() @ weight_ED.float().T
+
+    @staticmethod
+    def backward(ctx: Any, grad_NE: Tensor) -> tuple[Tensor, Tensor]:
+        x_ND, weight_ED = ctx.saved_tensors
+        grad_NE = grad_NE.type_as(x_ND)
+        return grad_NE @ weight_ED, grad_NE.T @ x_ND
+
+
 def _swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     return F.silu(gate) * up

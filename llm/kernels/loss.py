@@ -1,7 +1,7 @@
 """The output head and its cross-entropy, summed over the targets that count."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from llm.data.batches import IGNORE
 from llm.plan.memory import loss_chunk_tokens
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # (hidden_ND, head_VD, targets_N) -> FP32 sum
+SoftmaxName = Literal["plain", "compiled", "triton"]
 VOCAB_MULTIPLE = 8  # a GPU's fast matmuls need rows of whole 16-byte units
 
 
@@ -21,13 +22,23 @@ def reference(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
 class ChunkedLoss:
     """Holds the logits of one chunk of tokens at a time, by taking each chunk's gradients during the forward pass."""
 
-    def __init__(self, compiled: bool = False, chunk_tokens: int | None = None) -> None:
-        self._softmax = torch.compile(_softmax, fullgraph=True, dynamic=False) if compiled else _softmax
+    def __init__(self, softmax: SoftmaxName = "plain", chunk_tokens: int | None = None) -> None:
+        self._softmax: Callable[[Tensor], Tensor] = _softmax
+        if softmax == "compiled":
+            self._softmax = torch.compile(_softmax, fullgraph=True, dynamic=False)
+        elif softmax == "triton":
+            from llm.kernels import softmax_triton
+
+            self._softmax = softmax_triton.softmax
         self._chunk_tokens = chunk_tokens
 
     def __call__(self, hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
         size = self._chunk_tokens or loss_chunk_tokens(len(head_VD), hidden_ND.is_cuda)
         return _Chunked.apply(hidden_ND, head_VD, targets_N, size, self._softmax, torch.is_grad_enabled())
+
+
+def choose_softmax(device: torch.device, compiled: bool) -> SoftmaxName:
+    return ("triton" if device.type == "cuda" else "compiled") if compiled else "plain"
 
 
 def _softmax(logits_NV: Tensor) -> Tensor:

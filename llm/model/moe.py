@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llm.config.schema import ModelConfig
-from llm.kernels.experts import Dispatcher, Routing
+from llm.kernels.experts import Dispatcher, Routing, router_logits
 
 
 class SwiGLU(nn.Module):
@@ -29,8 +29,7 @@ class Router(nn.Module):
 
     def forward(self, x_ND: Tensor) -> tuple[Routing, Tensor]:
         """Also returns each expert's probability, summed over the tokens, for the balancing loss."""
-        # BF16 would round close logits into ties, so they are computed and ranked in FP32.
-        logits_NE = F.linear(x_ND.float(), self.weight.float())
+        logits_NE = router_logits(x_ND, self.weight)
         experts_NK = logits_NE.detach().topk(self.top_k, dim=-1).indices
         chosen_NKE = experts_NK[..., None] == torch.arange(len(self.weight), device=x_ND.device)
         scores_NK = (logits_NE[:, None] * chosen_NKE).sum(-1).sigmoid().type_as(x_ND)

@@ -2,7 +2,12 @@
 
 from typing import Literal
 
-Role = Literal["embedding", "head", "gain", "router", "matrix"]
+Role = Literal["embedding", "head", "gain", "router", "matrix", "expert"]
+
+
+def layer_of(name: str) -> int:
+    """For a parameter inside a block."""
+    return int(name.split(".")[1])
 
 
 def role_of(name: str, tied: bool) -> Role:
@@ -12,4 +17,6 @@ def role_of(name: str, tied: bool) -> Role:
         return "head"
     if name.endswith("norm.weight"):
         return "gain"
+    if ".experts." in name:
+        return "expert"
     return "router" if name.endswith("router.weight") else "matrix"

@@ -9,6 +9,7 @@ from llm.parallel.world import World
 
 # The Polar Express polynomials (Amsel et al., arXiv:2505.16932). Together they take singular values from 0.001 on
 # to about 1.
+SCALE = 0.98
 COEFFICIENTS = (
     (8.156554524902461, -22.48329292557795, 15.878769915207462),
     (4.042929935166739, -2.808917465908714, 0.5000178451051316),
@@ -18,10 +19,11 @@ COEFFICIENTS = (
 )
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
+def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Newton-Schulz iteration on [M, rows, columns]. A matrix of zeros stays one."""
     tall = matrices.shape[-2] > matrices.shape[-1]
-    x = matrices / (1.02 * torch.linalg.vector_norm(matrices, dim=(-2, -1), keepdim=True) + 1e-20)
+    norms = torch.linalg.vector_norm(torch.linalg.vector_norm(matrices, dim=-1).float(), dim=-1)[:, None, None]
+    x = (matrices * (SCALE / (norms + 1e-20)).type_as(matrices)).to(dtype)
     for a, b, c in COEFFICIENTS:
         gram = x.mT @ x if tall else x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)

@@ -5,108 +5,106 @@ It works on each rank's plain pieces, and keeps its state under the parameters' 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from llm.config.schema import RunConfig
-from llm.model.roles import Role, role_of
-from llm.optim import muon
+from llm.model.roles import Role, layer_of, role_of
+from llm.optim import muon, updates
+from llm.parallel.blocks import compile_function
 from llm.parallel.pieces import Piece
+from llm.parallel.weights import Weights
 from llm.parallel.world import DTYPES, World
 
-# Rates as multiples of `optim.lr`. The embedding starts at unit scale, so it takes far larger steps.
-LR_FACTORS: dict[Role, float] = {"matrix": 1.0, "embedding": 16.0, "head": 0.5, "router": 0.5, "gain": 1.0}
-BETAS = (0.8, 0.95)
-EPS = 1e-10
-MOMENTUM = 0.9
-UPDATE_RMS = 0.2  # about that of an AdamW update, so that one learning rate serves both
-BATCH_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 27}  # matrices are orthogonalised in stacks of about this size
+# Rates as multiples of `optim.lr`. The embedding starts at unit scale, so it takes far larger steps. AdamW's
+# matrices bear a third of Muon's rate, and the other parameters do not care.
+LR_FACTORS: dict[str, dict[Role, float]] = {
+    "muon": {"matrix": 1.0, "expert": 1.0, "embedding": 12.0, "head": 0.7, "router": 0.2, "gain": 0.3},
+    "adamw": {"matrix": 1.0, "expert": 1.0, "embedding": 36.0, "head": 2.0, "router": 0.6, "gain": 1.0},
+}
+UPDATE_RMS = 0.2  # about that of an AdamW update, so that one learning rate means the same for both
+STACK_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 27}  # a rank orthogonalises about this much at once
 
 
 class Optimizer:
-    def __init__(self, weights: Mapping[str, Piece], config: RunConfig, world: World) -> None:
-        self._config, self._world = config, world
+    def __init__(self, weights: Weights, config: RunConfig, world: World) -> None:
+        self._weights, self._optim, self._world = weights, config.optim, world
         self._dtype = DTYPES[config.train.precision]
-        self._adam: dict[Role, list[str]] = defaultdict(list)
+        self._compiled = config.train.compile
+        pieces = weights.pieces()
+        # Largest first: a GPU then has work while the host launches the small ones.
+        names = sorted(pieces, key=lambda name: -math.prod(pieces[name].shape))
+        self._roles = {name: role_of(name, config.model.tie_embeddings) for name in names}
+        self._muon = {n for n in names if config.optim.name == "muon" and self._roles[n] in ("matrix", "expert")}
         self.state = {"updates": Piece.whole(torch.zeros((), dtype=torch.int64))}
-        matrices: list[str] = []
-        for name, piece in weights.items():
-            role = role_of(name, config.model.tie_embeddings)
-            uses_muon = role == "matrix" and config.optim.name == "muon"
-            (matrices if uses_muon else self._adam[role]).append(name)
-            for moment in ("momentum",) if uses_muon else ("exp_avg", "exp_avg_sq"):
-                self.state[f"{moment}.{name}"] = piece.zeros_like()
-        self._stacks = list(_stacks(matrices, weights, world))
+        for name in names:
+            for moment in ("momentum",) if name in self._muon else ("exp_avg", "exp_avg_sq"):
+                self.state[f"{moment}.{name}"] = pieces[name].zeros_like()
 
     @torch.no_grad()
-    def step(self, weights: Mapping[str, Piece], grads: Mapping[str, Tensor], lr: float, grad_scale: float) -> None:
-        """Apply `grad_scale` times the gradients, which are overwritten."""
-        done = int(self.state["updates"].local)
-        for role, names in self._adam.items():
-            if names := [name for name in names if grads[name].numel()]:
-                self._adamw(role, names, weights, grads, lr, grad_scale, done)
-        for names in self._stacks:
-            self._muon(names, weights, grads, lr, grad_scale)
-        self.state["updates"].local.add_(1)
+    def step(self, grads: Mapping[str, Tensor], lr: float, grad_scale: float) -> None:
+        """Apply `grad_scale` times the gradients, to the weights and to their working copies."""
+        count = int(self.state["updates"].local.add_(1))
+        pieces, working, scale = self._weights.pieces(), self._weights.working(), self._numbers(grad_scale)
+        first, second = (1 / (1 - beta**count) for beta in updates.BETAS)
+        adam_numbers = {
+            role: self._numbers(self._kept(lr, role), lr * factor * first, grad_scale, second)
+            for role, factor in LR_FACTORS[self._optim.name].items()
+        }
+        due = []
+        for name, role in self._roles.items():
+            if name not in self._muon:
+                moments = (self.state[f"{moment}.{name}"].local for moment in ("exp_avg", "exp_avg_sq"))
+                self._run(
+                    updates.adamw, pieces[name].local, working.get(name), grads[name], *moments, adam_numbers[role]
+                )
+            elif (count + layer_of(name)) % self._period(name) == 0:  # layers take turns, so that steps cost alike
+                due.append(name)
+            else:
+                self._run(updates.nesterov, grads[name], self.state[f"momentum.{name}"].local, None, scale)
+        for names in _stacks(due, pieces, self._world):
+            piece, period = pieces[names[0]], self._period(names[0])
+            # An update that stands for several steps is that of a larger batch, whose rate grows as the square root.
+            size = lr * UPDATE_RMS * math.sqrt(max(piece.shape[-2:]) * period)
+            numbers = self._numbers(self._kept(lr, "matrix") ** period, size)
+            for name, update in zip(names, self._orthogonal(names, piece, grads, scale), strict=True):
+                self._run(updates.descend, pieces[name].local, working.get(name), update, numbers)
 
-    def _adamw(
-        self,
-        role: Role,
-        names: list[str],
-        weights: Mapping[str, Piece],
-        grads: Mapping[str, Tensor],
-        lr: float,
-        grad_scale: float,
-        done: int,
-    ) -> None:
-        device = self._world.device
-        adamw(
-            [weights[name].local for name in names],
-            [grads[name] for name in names],
-            [self.state[f"exp_avg.{name}"].local for name in names],
-            [self.state[f"exp_avg_sq.{name}"].local for name in names],
-            [],
-            list(torch.full((len(names),), float(done), device=device).unbind()),
-            fused=True,
-            grad_scale=None if grad_scale == 1 else torch.full((), 1 / grad_scale, device=device),
-            lr=lr * LR_FACTORS[role],
-            weight_decay=0.0 if role == "gain" else self._config.optim.weight_decay / LR_FACTORS[role],
-            beta1=BETAS[0],
-            beta2=BETAS[1],
-            eps=EPS,
-            amsgrad=False,
-            maximize=False,
-        )
-
-    def _muon(
-        self, names: list[str], weights: Mapping[str, Piece], grads: Mapping[str, Tensor], lr: float, grad_scale: float
-    ) -> None:
-        first = weights[names[0]]
-        *_, num_rows, width = first.shape
-        stack = first.local.new_empty(len(names), *first.local.shape, dtype=self._dtype)
+    def _orthogonal(self, names: list[str], piece: Piece, grads: Mapping[str, Tensor], scale: Tensor) -> Tensor:
+        """This rank's pieces of these parameters' orthogonalised momenta."""
+        wide_range = torch.float32 if self._dtype == torch.float16 else self._dtype
+        stack = piece.local.new_empty(len(names), *piece.local.shape, dtype=wide_range)
         for name, direction in zip(names, stack, strict=True):
-            momentum, grad = self.state[f"momentum.{name}"].local, grads[name]
-            momentum.mul_(MOMENTUM).add_(grad, alpha=grad_scale)
-            torch.add(grad, momentum, alpha=MOMENTUM / grad_scale, out=direction)  # Nesterov; its scale is immaterial
+            self._run(updates.nesterov, grads[name], self.state[f"momentum.{name}"].local, direction, scale)
         parts = stack.flatten(0, -3)
-        by_rows = first.dim == len(first.shape) - 2
-        updates = muon.orthogonalize(muon.to_owners(parts, num_rows, self._world) if by_rows else parts)
-        if by_rows:
-            updates = muon.from_owners(updates, parts.shape, self._world)
-        step_size = lr * UPDATE_RMS * math.sqrt(max(num_rows, width))
-        for name, update in zip(names, updates.reshape(stack.shape), strict=True):
-            weights[name].local.mul_(1 - lr * self._config.optim.weight_decay).add_(update, alpha=-step_size)
+        if piece.dim != len(piece.shape) - 2:  # this rank holds whole matrices
+            return muon.orthogonalize(parts, self._dtype).view_as(stack)
+        owned = muon.orthogonalize(muon.to_owners(parts, piece.shape[-2], self._world), self._dtype)
+        return muon.from_owners(owned, parts.shape, self._world).contiguous().view_as(stack)
+
+    def _period(self, name: str) -> int:
+        return self._optim.expert_every if self._roles[name] == "expert" else 1
+
+    def _kept(self, lr: float, role: Role) -> float:
+        return 1.0 if role == "gain" else 1 - lr * self._optim.weight_decay
+
+    def _numbers(self, *values: float) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32).to(self._world.device, non_blocking=True)
+
+    def _run(self, function: Callable[..., None], first: Tensor, *rest: Tensor | None) -> None:
+        if first.numel():
+            function = compile_function(function, dynamic=True) if self._compiled else function
+            function(*(None if tensor is None else tensor.view(-1).detach() for tensor in (first, *rest)))
 
 
-def _stacks(names: list[str], weights: Mapping[str, Piece], world: World) -> Iterator[list[str]]:
+def _stacks(names: list[str], pieces: Mapping[str, Piece], world: World) -> Iterator[list[str]]:
     """Parameters of one shape, from all layers, in groups that give every rank work and fit its memory."""
     by_shape = defaultdict(list)
     for name in names:
-        by_shape[weights[name].shape].append(name)
+        by_shape[pieces[name].shape].append(name)
     for shape, group in by_shape.items():
-        per_rank = BATCH_ELEMENTS[world.device.type] / math.prod(shape)
+        per_rank = STACK_ELEMENTS[world.device.type] / math.prod(shape)
         size = max(1, int(per_rank)) * world.size if len(shape) == 2 else max(1, int(per_rank * world.size))
         yield from (group[start : start + size] for start in range(0, len(group), size))

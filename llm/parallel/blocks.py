@@ -1,6 +1,7 @@
 """Activation checkpointing and compilation, applied to each block's `forward` so that no parameter is renamed."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from llm.model.decoder import Block, Decoder
 
 # The routing is always kept: recomputed with other rounding, a near-tie could go to another expert.
 _ROUTING = ("topk",)
-_COSTLY = ("mm", "bmm", "grouped_linear", "sort", "flex_attention", "_scaled_dot_product")
+_COSTLY = ("mm", "bmm", "_scaled_mm", "grouped_linear", "sort", "flex_attention", "_scaled_dot_product")
 # Each kind of block compiles for training and for validation, and again for a smaller last micro-batch.
 RECOMPILE_LIMIT = 32
 
@@ -27,6 +28,12 @@ def _contexts(kept: tuple[str, ...]) -> Any:
 _CONTEXTS = {"selective": partial(_contexts, _ROUTING + _COSTLY), "full": partial(_contexts, _ROUTING)}
 
 
+@cache
+def compile_function(function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILE_LIMIT)
+    return torch.compile(function, fullgraph=True, dynamic=dynamic)
+
+
 def prepare_blocks(model: Decoder, recompute: Recompute, compiled: bool) -> None:
     """Call before sharding, so that the collectives stay outside the compiled and recomputed code."""
 
@@ -38,7 +45,6 @@ def prepare_blocks(model: Decoder, recompute: Recompute, compiled: bool) -> None
 
     forward: Any = Block.forward if recompute == "none" else checkpointed
     if compiled:
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILE_LIMIT)
-        forward = torch.compile(forward, fullgraph=True, dynamic=False)
+        forward = compile_function(forward)
     for block in model.layers.values():
         block.forward = partial(forward, block)

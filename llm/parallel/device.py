@@ -16,7 +16,7 @@ def describe_device(device: torch.device) -> Device:
     """A GPU in the table has its datasheet's peak. Anything else is measured."""
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
-        memory_gib, has_bf16 = properties.total_memory / GIB, torch.cuda.is_bf16_supported(including_emulation=False)
+        memory_gib, has_bf16 = properties.total_memory / GIB, supports(device, "bf16")
         if gpu := match_gpu(properties.name):
             return replace(gpu, memory_gib=memory_gib)
         tflops = _measure_tflops(device, torch.bfloat16 if has_bf16 else torch.float16, 8192)
@@ -25,6 +25,12 @@ def describe_device(device: torch.device) -> Device:
     memory_gib = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB
     tflops = _measure_tflops(device, torch.bfloat16 if has_bf16 else torch.float32, 1024)
     return Device("cpu", tflops, memory_gib / int(os.environ.get("LOCAL_WORLD_SIZE", 1)), has_bf16, is_gpu=False)
+
+
+def supports(device: torch.device, precision: str) -> bool:
+    """A CPU emulates any precision, however slowly."""
+    needed = {"bf16": (8, 0), "fp8": (8, 9)}.get(precision, (0, 0))
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= needed
 
 
 def missing_compiler(device: torch.device) -> str | None:

@@ -15,8 +15,11 @@ class Weights(Protocol):
     def pieces(self) -> dict[str, Piece]:
         """This rank's FP32 weights, by name. After writing to them, call `publish`."""
 
+    def working(self) -> dict[str, Tensor]:
+        """Any lasting copies of them in the compute type. Whoever keeps these current need not call `publish`."""
+
     def take_grads(self) -> dict[str, Tensor]:
-        """Its FP32 gradients, summed over the backward passes since the last call and averaged over the ranks."""
+        """Their gradients, summed in FP32 over the backward passes since the last call and averaged over the ranks."""
 
     def publish(self) -> None:
         """Make the model compute with the current weights."""
@@ -31,30 +34,31 @@ class LocalWeights:
     """The model holds a working copy that is cast once a step, however many micro-batches there are."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-        self._params = dict(model.to(dtype).to_empty(device=device).named_parameters())
-        self._masters = {name: param.detach().float() for name, param in self._params.items()}
-        self._grads = {name: torch.empty_like(master) for name, master in self._masters.items()}
-        self._written: set[str] = set()
-        for name, param in self._params.items():
-            param.register_post_accumulate_grad_hook(partial(_accumulate, self._grads[name], name, self._written))
+        params = dict(model.to(dtype).to_empty(device=device).named_parameters())
+        self._masters = {name: param.detach().float() for name, param in params.items()}
+        self._working = {} if dtype == torch.float32 else {name: param.detach() for name, param in params.items()}
+        self._grads: dict[str, Tensor] = {}
+        for name, param in params.items():
+            param.register_post_accumulate_grad_hook(partial(_accumulate, self._grads, name))
 
     def pieces(self) -> dict[str, Piece]:
         return {name: Piece.whole(master) for name, master in self._masters.items()}
 
+    def working(self) -> dict[str, Tensor]:
+        return self._working
+
     def take_grads(self) -> dict[str, Tensor]:
-        assert len(self._written) == len(self._grads)
-        self._written.clear()
-        return self._grads
+        return {name: self._grads.pop(name) for name in self._masters}
 
-    @torch.no_grad()
     def publish(self) -> None:
-        torch._foreach_copy_(list(self._params.values()), list(self._masters.values()))
+        for name, copy in self._working.items():
+            copy.copy_(self._masters[name])
 
 
-def _accumulate(total: Tensor, name: str, written: set[str], param: Tensor) -> None:
+def _accumulate(grads: dict[str, Tensor], name: str, param: Tensor) -> None:
+    """Sums are FP32. A step's only gradient stays in the type that it came in, which loses nothing."""
     assert param.grad is not None
-    (total.add_ if name in written else total.copy_)(param.grad)
-    written.add(name)
+    grads[name] = grads[name].float().add_(param.grad) if name in grads else param.grad
     param.grad = None
 
 
@@ -92,6 +96,9 @@ class ShardedWeights:
             offset = tuple(start if axis == dim else 0 for axis in range(param.ndim))
             pieces[name] = Piece(param.to_local().detach(), tuple(param.shape), offset, dim)  # type: ignore[attr-defined]
         return pieces
+
+    def working(self) -> dict[str, Tensor]:
+        return {}
 
     @torch.no_grad()
     def take_grads(self) -> dict[str, Tensor]:

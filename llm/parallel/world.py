@@ -12,7 +12,8 @@ from torch import Tensor
 
 from llm.errors import UserError
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# By precision: the type of activations and working weights. FP8 is only inside some matmuls.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 T = TypeVar("T")
 

@@ -27,6 +27,14 @@ def flops_per_token(model: ModelConfig, seq_len: int) -> int:
     return 6 * weights + 12 * model.num_heads * model.head_dim * keys
 
 
+def expert_muon_flops(model: ModelConfig) -> int:
+    """Of orthogonalising every routed expert once: five iterations of three matmuls."""
+    shapes = (sorted((model.dim, rows)) for rows in (2 * model.expert_dim, model.expert_dim))
+    return (
+        len(model.moe_layers) * model.num_experts * sum(5 * short**2 * (4 * long + 2 * short) for short, long in shapes)
+    )
+
+
 def _params(model: ModelConfig, routed: int) -> int:
     return embedding_params(model) + (2 * model.num_layers + 1) * model.dim + _block_matrices(model, routed)
 

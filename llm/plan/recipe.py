@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from llm.config.rules import check_layout, check_length, check_schedule, divisors
+from llm.config.rules import check_layout, check_length, check_optimizer, check_precision, divisors
 from llm.config.schema import AUTO, RunConfig, Section
 from llm.errors import UserError
-from llm.plan.counts import active_params, flops_per_token
+from llm.plan.counts import active_params, expert_muon_flops, flops_per_token
 from llm.plan.hardware import Device
 from llm.plan.memory import fits
 from llm.plan.shapes import resolve_model
@@ -14,6 +14,9 @@ from llm.plan.speed import tokens_per_second
 
 TOKENS_PER_PARAM = 20
 MAX_PASSES = 4  # up to here, a repeated token is worth almost a new one
+# Each expert sees few of a step's tokens, yet costs Muon as much as a dense layer. So experts wait their turn, until
+# they take this share of a step's FLOPs.
+EXPERT_MUON_SHARE, MAX_EXPERT_EVERY = 0.05, 8
 # Past the first count a micro-batch gets no faster; below the second, recomputing in order to enlarge it pays.
 MICRO_TOKENS = {"gpu": (65536, 4096), "cpu": (4096, 1)}
 # Training FLOPs for each rank from which compilation repays its minute.
@@ -38,6 +41,7 @@ class Setting:
 def resolve(config: RunConfig, setting: Setting) -> RunConfig:
     """Also checks the result. A resolved config comes back unchanged."""
     check_length(config.train)
+    device = setting.device
     model = resolve_model(config.model, setting.vocab_size)
     if model.vocab_size < setting.vocab_size:
         raise UserError(
@@ -51,12 +55,13 @@ def resolve(config: RunConfig, setting: Setting) -> RunConfig:
             f"{config.data.path} has {setting.data_tokens} training tokens, too few for one sequence of "
             f"data.seq_len={config.data.seq_len}. Lower it, or add text."
         )
-    config = _fill(config, "train", precision="bf16" if setting.device.has_bf16 else "fp32")
+    config = _fill(config, "train", precision="bf16" if device.has_bf16 else "fp16" if device.is_gpu else "fp32")
+    check_precision(config)
     config = _resolve_length(config, setting)
     check_layout(config, setting.num_ranks)
     steps = expected_steps(config, setting)
     config = _resolve_optimizer(config, steps)
-    check_schedule(config.optim)
+    check_optimizer(config.optim)
     tokens = steps * config.tokens_per_step
     flops = tokens * flops_per_token(model, config.data.seq_len) / setting.num_ranks
     config = _fill(config, "train", compile=setting.can_compile and flops >= COMPILE_FLOPS[setting.kind])
@@ -104,10 +109,15 @@ def _resolve_length(config: RunConfig, setting: Setting) -> RunConfig:
 
 def _resolve_optimizer(config: RunConfig, steps: int) -> RunConfig:
     muon = config.optim.name == "muon"
+    muon_share = expert_muon_flops(config.model) / config.tokens_per_step
+    muon_share /= flops_per_token(config.model, config.data.seq_len)
     config = _fill(
         config,
         "optim",
-        lr=_round((0.18 if muon else 0.04) * config.model.dim**-0.5),
+        expert_every=max(1, min(math.ceil(muon_share / EXPERT_MUON_SHARE), MAX_EXPERT_EVERY, steps // 10))
+        if muon
+        else 1,
+        lr=_round((0.18 if muon else 0.06) * config.model.dim**-0.5),
         warmup_steps=min(steps // (50 if muon else 10), 2000),
         decay_fraction=1.0 if config.optim.schedule == "cosine" else 0.6,
         balance_weight=0.01,

@@ -84,7 +84,7 @@ def plan_budget(
 ) -> Plan:
     """`base` holds the settings that are not ours to choose. A budget in FLOPs is bound by no device's memory."""
     for num_experts in (*(() if dense else EXPERT_COUNTS), 0):
-        plans = []
+        plans: list[Plan] = []
         for shape in _shapes():
             if plan := _spend({**base, **shape, "model.num_experts": num_experts}, setting, hours, flops):
                 if plans and plan.tokens < MIN_TOKENS_PER_PARAM * active_params(plan.config.model):

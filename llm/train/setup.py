@@ -13,7 +13,7 @@ from llm.engine.fsdp import FsdpEngine
 from llm.engine.protocol import Engine
 from llm.errors import UserError
 from llm.files import exclusive
-from llm.parallel.device import describe_device, missing_compiler
+from llm.parallel.device import describe_device, missing_compiler, supports
 from llm.parallel.world import World
 from llm.plan.counts import active_params, total_params
 from llm.plan.hardware import GPUS
@@ -72,8 +72,8 @@ def _plan(config: RunConfig, shards: ShardSet, world: World) -> Plan:
     plan, device = Plan(resolve(config, setting), setting), setting.device
     if plan.config.train.compile and not setting.can_compile:
         raise UserError(f"train.compile=true needs {missing_compiler(world.device)}. Install it, or set it to false.")
-    if plan.config.train.precision == "bf16" and device.is_gpu and not device.has_bf16:
-        raise UserError(f"train.precision=bf16 is not supported by {device.name}. Set train.precision=auto.")
+    if not supports(world.device, precision := plan.config.train.precision):
+        raise UserError(f"train.precision={precision} is not supported by {device.name}. Set it to bf16 or fp16.")
     if (needed := plan.memory.state + plan.memory.working) > device.memory_gib:
         raise UserError(
             f"The model's weights, gradients and optimizer state take {needed:,.0f} GiB on each of "
