@@ -40,7 +40,7 @@ class Race:
     def __init__(self, out: Path, data: Path, machine: dict[str, Any], deadline: float) -> None:
         self._path, self._data, self._deadline = out / "results.json", data, deadline
         machine = machine | {"data": ShardSet(data).fingerprint}
-        self.results = {"machine": machine, "trials": {}, "steps_to_loss": {}}
+        self.results = {"machine": machine, "trials": {}, "to_a_loss": {}}
         if self._path.exists():
             self.results = json.loads(self._path.read_text())
         if self.results["machine"] != machine:
@@ -64,12 +64,12 @@ class Race:
     def to_a_loss(self, label: str, shape: Shape) -> None:
         """Tune each peer's learning rate, then find how long a finished run of ours must be to match its loss."""
         lr = float(f"{0.6 / shape.dim:.1g}")
-        for peer in ("llama", "qwen2-moe"):
+        for peer in ("llama", "qwen2-moe") if shape.peer_steps else ():
             lr, target = self._tune(label, shape, peer, lr)
             if math.isfinite(target):
-                steps = {name: self._steps_to(target, label, shape, name) for name in ("ours", "ours-dense")}
-                steps[peer] = shape.peer_steps
-                self.results["steps_to_loss"][f"{label}/{peer}"] = {"lr": lr, "val_loss": target, "steps": steps}
+                seconds = {name: self._seconds_to(target, label, shape, name) for name in ("ours", "ours-dense")}
+                seconds[peer] = self.trial(label, shape, peer, steps=shape.peer_steps, lr=lr)["seconds"]
+                self.results["to_a_loss"][f"{label}/{peer}"] = {"lr": lr, "val_loss": target, "seconds": seconds}
                 self.save()
 
     def save(self) -> None:
@@ -86,12 +86,13 @@ class Race:
             lr = better
         return lr, loss(lr)
 
-    def _steps_to(self, target: float, label: str, shape: Shape, name: str) -> float | None:
-        """Interpolated, in log steps, between two finished runs whose losses lie on either side of the target."""
+    def _seconds_to(self, target: float, label: str, shape: Shape, name: str) -> float | None:
+        """Interpolated, in log time, between two finished runs whose losses lie on either side of the target."""
 
-        def rung(index: int) -> tuple[int, float]:
+        def rung(index: int) -> tuple[float, float]:
             steps = max(2, round(0.4 * shape.peer_steps * LADDER**index))
-            return steps, self.trial(label, shape, name, steps=steps).get("val_loss", math.inf)
+            result = self.trial(label, shape, name, steps=steps)
+            return result.get("seconds", math.inf), result.get("val_loss", math.inf)
 
         index = 0
         while abs(index) < 8 and math.isfinite(rung(index)[1]):

@@ -26,13 +26,12 @@ def ratios(results: dict[str, Any]) -> dict[str, dict[str, float]]:
             if peers := [trials[name] for name in MOE_PEERS if name in trials]:
                 fastest = max(peers, key=lambda trial: trial["tokens_per_s"])
                 row["memory over the fastest MoE peer"] = ours["memory_gib"] / fastest["memory_gib"]
-        for key, race in results["steps_to_loss"].items():
-            shape, peer = key.split("/")
-            seconds = {n: s * trials[n]["step_seconds"] for n, s in race["steps"].items() if s and n in trials}
-            if shape == label and peer in seconds:
-                row |= {f"{name} sooner than {peer}": seconds[peer] / seconds[name] for name in seconds if name != peer}
-        table[label] = {name: round(value, 2) for name, value in row.items()}
-    return table
+        table[label] = row
+    for key, race in results["to_a_loss"].items():
+        (label, peer), seconds = key.split("/"), race["seconds"]
+        sooner = {f"{name} sooner than {peer}": seconds[peer] / s for name, s in seconds.items() if s and name != peer}
+        table[label] = table.get(label, {}) | sooner
+    return {label: {name: round(value, 2) for name, value in row.items()} for label, row in table.items()}
 
 
 def write_plot(results: dict[str, Any], path: Path) -> None:
@@ -50,7 +49,7 @@ def write_plot(results: dict[str, Any], path: Path) -> None:
         top.set(title=f"{label} on {results['machine']['device']}", xlabel="tokens/s")
         for name in trials:
             runs = [
-                (int(key.split("/")[2].removeprefix("steps=")) * trials[name]["step_seconds"], trial["val_loss"])
+                (trial["seconds"], trial["val_loss"])
                 for key, trial in results["trials"].items()
                 if key.startswith(f"{label}/{name}/") and trial.get("val_loss", 1e9) < 1e9
             ]

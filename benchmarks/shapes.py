@@ -17,7 +17,9 @@ class Shape:
     seq_len: int
     batch_size: int
     micro_batch_size: int
-    peer_steps: int  # the length of the peers' runs in the race to a loss
+    # The race to a loss: the length of the peers' runs (0 for no race), and a batch that suits so short a run.
+    peer_steps: int
+    race_batch_size: int
     num_experts: int = 16
 
     def config(self, data: str, dense: bool, settings: dict[str, object]) -> RunConfig:
@@ -34,25 +36,32 @@ class Shape:
                 "train.micro_batch_size": self.micro_batch_size,
                 "train.recompute": "none",
                 "train.compile": True,
-                "eval.tokens": 25 * self.batch_size * self.seq_len,
+                "eval.tokens": 25 * self.race_batch_size * self.seq_len,
             }
             | settings
         )
 
 
-# The last shape of each device is held out: nothing is tuned on it.
+# Nothing is tuned on w256 or w2048. w384-short has only 256 tokens an expert in a step, the hardest case for an MoE.
 SHAPES = {
     "cpu": {
-        "w192": Shape(192, 4, 3, 1, 256, top_k=1, seq_len=256, batch_size=16, micro_batch_size=16, peer_steps=400),
-        "w384": Shape(384, 4, 6, 2, 512, top_k=1, seq_len=512, batch_size=8, micro_batch_size=8, peer_steps=200),
-        "w256": Shape(256, 4, 4, 2, 224, top_k=2, seq_len=1024, batch_size=4, micro_batch_size=4, peer_steps=250),
+        "w192": Shape(
+            192, 4, 3, 1, 256, 1, 256, batch_size=64, micro_batch_size=64, peer_steps=400, race_batch_size=16
+        ),
+        "w384": Shape(384, 4, 6, 2, 512, 1, 512, batch_size=32, micro_batch_size=32, peer_steps=200, race_batch_size=8),
+        "w256": Shape(
+            256, 4, 4, 2, 224, 2, 1024, batch_size=16, micro_batch_size=16, peer_steps=200, race_batch_size=4
+        ),
+        "w384-short": Shape(
+            384, 4, 6, 2, 512, 1, 512, batch_size=8, micro_batch_size=8, peer_steps=0, race_batch_size=8
+        ),
     },
     "cuda": {
-        "w768": Shape(768, 12, 6, 2, 1024, top_k=1, seq_len=2048, batch_size=32, micro_batch_size=16, peer_steps=500),
-        "w1536": Shape(1536, 8, 12, 4, 2048, top_k=1, seq_len=2048, batch_size=64, micro_batch_size=16, peer_steps=250),
-        "w2048": Shape(2048, 6, 16, 4, 1792, top_k=2, seq_len=4096, batch_size=32, micro_batch_size=8, peer_steps=200),
+        "w768": Shape(768, 12, 6, 2, 1024, 1, 2048, 64, micro_batch_size=32, peer_steps=600, race_batch_size=32),
+        "w1536": Shape(1536, 8, 12, 4, 2048, 1, 2048, 64, micro_batch_size=16, peer_steps=400, race_batch_size=32),
+        "w2048": Shape(2048, 6, 16, 4, 1792, 2, 4096, 32, micro_batch_size=8, peer_steps=400, race_batch_size=16),
     },
 }
 # For trying the whole procedure quickly on any device. Its figures mean nothing.
-REHEARSAL = {"toy": Shape(64, 1, 2, 1, 32, top_k=1, seq_len=64, batch_size=4, micro_batch_size=2, peer_steps=20)}
+REHEARSAL = {"toy": Shape(64, 1, 2, 1, 32, 1, 64, batch_size=4, micro_batch_size=2, peer_steps=20, race_batch_size=4)}
 VOCAB_SIZES = {"cpu": 8192, "cuda": 32768}

@@ -21,18 +21,22 @@ from llm.plan.counts import flops_per_token
 from llm.plan.recipe import resolve
 from llm.train.setup import local_setting
 
+COMPILING_STEPS = 1  # after the first
 WARMUP_STEPS = 12  # compilation, and on a CPU the matmul kernels for the experts' changing row counts
 TIMED_STEPS = 16
-TIMED_SECONDS = 40  # a slow contestant is given fewer steps
+TIMED_SECONDS = 10  # a slow contestant is given fewer steps, but at least four
+NOMINAL_STEPS = 200  # the run whose first steps are timed
 
 
 def trial(name: str, shape: Shape, data: str, steps: int | None = None, lr: float | None = None) -> dict[str, object]:
     """Given `steps`, the validation loss of a finished run. Otherwise speed and memory."""
     world, shards, ours = World.detect(), ShardSet(Path(data)), name.startswith("ours")
-    settings: dict[str, object] = {"train.steps": steps or shape.peer_steps}
+    settings: dict[str, object] = {"train.steps": steps or NOMINAL_STEPS}
+    if steps:
+        settings["train.batch_size"] = shape.race_batch_size
     if not ours:
         settings |= {"optim.name": "adamw", "optim.schedule": "cosine", "optim.lr": lr or 0.3 / shape.dim}
-        settings |= {"optim.warmup_steps": shape.peer_steps // 10}
+        settings |= {"optim.warmup_steps": (steps or NOMINAL_STEPS) // 10}
     elif "adamw" in name:
         settings["optim.name"] = "adamw"
     elif "fp8" in name:
@@ -53,7 +57,9 @@ def trial(name: str, shape: Shape, data: str, steps: int | None = None, lr: floa
 
     result = {"first_step_seconds": step()}
     if steps:
-        seconds = sum(step() for _ in range(steps - 1))
+        # Compilation is left out: the first steps count as much as the median of the others.
+        times = [step() for _ in range(steps - 1)][COMPILING_STEPS:] or [math.nan]
+        seconds = sum(times) + (steps - len(times)) * statistics.median(times)
         batches = list(loader.validation(shards.val))
         with torch.compiler.set_stance("force_eager"):
             loss = engine.eval_step(batches) / sum(int((batch.targets_BT != IGNORE).sum()) for batch in batches)

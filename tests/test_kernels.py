@@ -84,10 +84,10 @@ def test_flex(length, chunk, dtype):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("multiple", [1, 16])
+@pytest.mark.parametrize("steps", [1, 1000])
 @pytest.mark.parametrize(("count", "top_k", "used"), [(1, 1, 5), (101, 1, 5), (101, 2, 5), (64, 1, 1), (50, 2, 3)])
-def test_experts(count, top_k, used, multiple, dtype, device, monkeypatch):
-    monkeypatch.setattr(experts, "CPU_GROUP_MULTIPLE", multiple)
+def test_experts(count, top_k, used, steps, dtype, device, monkeypatch):
+    monkeypatch.setattr(experts, "CPU_GROUP_STEPS", steps)
     torch.manual_seed(0)
     chosen = torch.randperm(5)[torch.rand(count, used).topk(top_k).indices].to(device)
     counts = chosen.flatten().bincount(minlength=5)

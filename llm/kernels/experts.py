@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# A CPU compiles a matmul kernel for each new row count, so there the groups are rounded up to a few sizes.
-CPU_GROUP_MULTIPLE = 16
+# A CPU compiles a matmul kernel for each new row count, so there groups grow in steps of this share of their mean.
+CPU_GROUP_STEPS = 16
 
 
 class Routing(NamedTuple):
@@ -30,7 +30,8 @@ def reference(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> 
 
 def grouped(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Tensor:
     """Sort the tokens by expert and run two grouped matmuls. All shapes are fixed, so the host never waits."""
-    multiple = CPU_GROUP_MULTIPLE if x_ND.device.type == "cpu" else 1
+    mean_rows = routing.experts_NK.numel() // len(gate_up)
+    multiple = 1 << (mean_rows // CPU_GROUP_STEPS // 2).bit_length() if x_ND.device.type == "cpu" else 1
     slots, choices, ends_E = _sort(routing, multiple)
     x_NKD = x_ND[:, None] * routing.scores_NK[..., None]  # Llama 4 scales an expert's input, not its output
     rows = _Gather.apply(x_NKD.flatten(0, 1), choices, slots)

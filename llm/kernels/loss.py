@@ -43,11 +43,10 @@ def choose_softmax(device: torch.device, compiled: bool) -> SoftmaxName:
 
 def _softmax(logits_NV: Tensor) -> Tensor:
     """Overwrite the logits with their probabilities, and return the log of each row's normaliser."""
-    top_N1 = logits_NV.amax(-1, keepdim=True).float()
-    weights_NV = logits_NV.float().sub_(top_N1).exp_()
-    total_N1 = weights_NV.sum(-1, keepdim=True)
-    logits_NV.copy_(weights_NV.mul_(1 / total_N1))
-    return top_N1 + total_N1.log()
+    scores_NV = logits_NV.float()
+    log_total_N1 = scores_NV.logsumexp(-1, keepdim=True)
+    logits_NV.copy_(scores_NV.sub_(log_total_N1).exp_())
+    return log_total_N1
 
 
 class _Chunked(torch.autograd.Function):
@@ -63,9 +62,9 @@ class _Chunked(torch.autograd.Function):
         hidden_ND = hidden_ND * counted_N[:, None]
         hidden_grad = torch.empty_like(hidden_ND)
         head_grad = torch.zeros_like(head_VD, dtype=torch.float32) if with_grads else None
-        losses = []
+        losses, room = [], hidden_ND.new_empty(min(size, len(hidden_ND)), len(head_VD))
         for rows, targets, rows_grad in zip(*(x.split(size) for x in (hidden_ND, targets_N, hidden_grad)), strict=True):
-            logits = rows @ head_VD.T
+            logits = torch.mm(rows, head_VD.T, out=room[: len(rows)])
             logits[:, vocab_size:] = -torch.inf
             columns = targets.clamp(min=0)[:, None]
             picked = logits.gather(1, columns)

@@ -1,5 +1,6 @@
 """Activation checkpointing and compilation, applied to each block's `forward` so that no parameter is renamed."""
 
+import logging
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -30,6 +31,7 @@ _CONTEXTS = {"selective": partial(_contexts, _ROUTING + _COSTLY), "full": partia
 
 @cache
 def compile_function(function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # a caution for authors of policies
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILE_LIMIT)
     return torch.compile(function, fullgraph=True, dynamic=dynamic)
 

@@ -19,6 +19,7 @@ MAX_PASSES = 4  # up to here, a repeated token is worth almost a new one
 EXPERT_MUON_SHARE, MAX_EXPERT_EVERY = 0.05, 8
 # Past the first count a micro-batch gets no faster; below the second, recomputing in order to enlarge it pays.
 MICRO_TOKENS = {"gpu": (65536, 4096), "cpu": (4096, 1)}
+MICRO_TOKENS_PER_EXPERT = 1024
 # Training FLOPs for each rank from which compilation repays its minute.
 COMPILE_FLOPS = {"gpu": 3e15, "cpu": 2e14}
 
@@ -102,33 +103,39 @@ def _resolve_length(config: RunConfig, setting: Setting) -> RunConfig:
     else:  # a run given in steps takes the batch of a run of the usual length
         tokens = min(TOKENS_PER_PARAM * active_params(config.model), (train.max_passes or MAX_PASSES) * supply)
     tokens = min(tokens, (train.max_passes or math.inf) * supply)
-    sequences = 2 ** max(0, round(math.log2(0.58 * tokens**0.571 / seq_len)))  # Step Law, arXiv:2503.04715
+    # Step Law's batch, raised to what keeps the device busy as long as the run still has steps enough.
+    busy = 16384 * setting.num_ranks if setting.device.is_gpu else 4096
+    sequences = 2 ** max(0, round(math.log2(max(0.58 * tokens**0.571, min(busy, tokens / 200)) / seq_len)))
     config = _fill(config, "train", batch_size=sequences + -sequences % setting.num_ranks)
     return _fill(config, "train", steps=max(1, round(tokens / config.tokens_per_step)))
 
 
 def _resolve_optimizer(config: RunConfig, steps: int) -> RunConfig:
-    muon = config.optim.name == "muon"
-    muon_share = expert_muon_flops(config.model) / config.tokens_per_step
-    muon_share /= flops_per_token(config.model, config.data.seq_len)
-    config = _fill(
+    """docs/recipe.md has the sweeps behind these numbers, and says which are extrapolated."""
+    model, muon = config.model, config.optim.name == "muon"
+    lr = (0.18 if muon else 0.06) * model.dim**-0.5 * min(1, (1500 / steps) ** 0.25)
+    # Over the run, decay shrinks a weight by about e to this power: longer runs have more to forget.
+    forgetting = 0.6 * math.sqrt(steps * config.tokens_per_step / active_params(model))
+    muon_share = expert_muon_flops(model) / (config.tokens_per_step * flops_per_token(model, config.data.seq_len))
+    expert_every = min(math.ceil(muon_share / EXPERT_MUON_SHARE), MAX_EXPERT_EVERY, steps // 10) if muon else 1
+    return _fill(
         config,
         "optim",
-        expert_every=max(1, min(math.ceil(muon_share / EXPERT_MUON_SHARE), MAX_EXPERT_EVERY, steps // 10))
-        if muon
-        else 1,
-        lr=_round((0.18 if muon else 0.06) * config.model.dim**-0.5),
+        lr=_round(lr),
+        weight_decay=_round(min(forgetting / (lr * steps), 0.3)),
         warmup_steps=min(steps // (50 if muon else 10), 2000),
-        decay_fraction=1.0 if config.optim.schedule == "cosine" else 0.6,
+        decay_fraction=1.0 if config.optim.schedule == "cosine" else 0.5,
+        expert_every=max(1, expert_every),
         balance_weight=0.01,
     )
-    return _fill(config, "optim", weight_decay=0.1)
 
 
 def _resolve_memory(config: RunConfig, setting: Setting) -> RunConfig:
     """The least recomputation, then the largest micro-batch, that fits. If none does, the smallest of all."""
     train, share = config.train, config.train.batch_size // setting.num_ranks
-    most, least = (max(1, tokens // config.data.seq_len) for tokens in MICRO_TOKENS[setting.kind])
+    most, least = MICRO_TOKENS[setting.kind]
+    most = max(most, min(MICRO_TOKENS_PER_EXPERT * config.model.num_experts, 4 * most))
+    most, least = (max(1, tokens // config.data.seq_len) for tokens in (most, least))
     sizes = [n for n in reversed(divisors(share)) if n <= most] if train.micro_batch_size == AUTO else [share]
     large = [size for size in sizes if size >= min(least, sizes[0])]
     options = [(mode, size) for group in (large, sizes) for mode in ("none", "selective", "full") for size in group]
