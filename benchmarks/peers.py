@@ -42,6 +42,7 @@ class Peer:
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
         self._device = world.device
+        self._biased = [module for module in self.model.modules() if hasattr(module, "expert_bias")]
 
     def train_step(self, micro_batches: Sequence[Batch], lr: float) -> StepResult:
         loss = torch.zeros((), device=self._device)
@@ -61,6 +62,10 @@ class Peer:
         self._optimizer.step()
         self._optimizer.zero_grad()
         self.weights.publish()
+        for moe in self._biased:  # torchtitan balances by nudging a bias after each step
+            nudge = moe.load_balance_coeff * (moe.tokens_per_expert.mean() - moe.tokens_per_expert).sign()
+            moe.expert_bias.add_(nudge - nudge.mean())
+            moe.tokens_per_expert.zero_()
         return result
 
     @torch.no_grad()

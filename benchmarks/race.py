@@ -12,7 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from llm.prep.shard import write_shards
 from llm.prep.sources import Corpus
 
 OURS = ["ours-adamw", "ours-dense-adamw", "ours", "ours-dense"]
-PEERS = ["qwen2-moe", "llama", "llama4"]
+PEERS = ["qwen2-moe", "llama4"]
 GPU_ONLY = ["torchtitan", "liger", "liger-loss", "ours-fp8"]
 LADDER = 1.25  # the ratio between the lengths of our runs
 SOURCE_BYTES = {"cpu": 30e6, "cuda": 200e6}
@@ -47,44 +47,52 @@ class Race:
             raise SystemExit(f"{self._path} is from another machine, data or versions. Choose another --out.")
         self._failed: set[str] = set()
 
-    def trial(self, label: str, shape: Shape, name: str, **options: float) -> dict[str, Any]:
-        key = "/".join([label, name, *(f"{option}={value:g}" for option, value in options.items())])
+    def trial(self, label: str, shape: Shape, name: str, **options: float | str) -> dict[str, Any]:
+        key = "/".join([label, name, *(f"{option}={value}" for option, value in options.items())])
+        key += "" if options else f"/micro={shape.micro_batch_size}"
         trials = self.results["trials"]
         if key not in trials or ("error" in trials[key] and key not in self._failed):
             trials[key] = self._run({"name": name, "shape": asdict(shape), "data": str(self._data), **options})
             if "out of memory" in trials[key].get("error", "") and shape.micro_batch_size > 1:
-                smaller = Shape(**asdict(shape) | {"micro_batch_size": shape.micro_batch_size // 2})
-                return self.trial(label, smaller, name, **options)
+                trials[key] = self.trial(label, _micro(shape, 2), name, **options)
             self._failed.add(key)
-            trials[key]["micro_batch_size"] = shape.micro_batch_size
             print(key, json.dumps(trials[key]), flush=True)
             self.save()
         return trials[key]
 
+    def speed(self, label: str, shape: Shape, name: str) -> None:
+        """Peers also try a smaller micro-batch. Llama 4 runs every expert, and has room for no other."""
+        small = _micro(shape, 4) if shape.micro_batch_size * shape.seq_len >= 16384 else shape
+        for option in [shape] if name.startswith("ours") else [small] if name == "llama4" else [shape, small]:
+            self.trial(label, option, name)
+
     def to_a_loss(self, label: str, shape: Shape) -> None:
-        """Tune each peer's learning rate, then find how long a finished run of ours must be to match its loss."""
-        lr = float(f"{0.6 / shape.dim:.1g}")
+        """Tune each peer, then find how long a finished run of ours must be to match its loss."""
+        best: dict[str, Any] = {"steps": shape.peer_steps, "lr": float(f"{0.45 / shape.dim:.2g}"), "schedule": "wsd"}
         for peer in ("llama", "qwen2-moe") if shape.peer_steps else ():
-            lr, target = self._tune(label, shape, peer, lr)
+            best, target = self._tune(label, shape, peer, best)
             if math.isfinite(target):
                 seconds = {name: self._seconds_to(target, label, shape, name) for name in ("ours", "ours-dense")}
-                seconds[peer] = self.trial(label, shape, peer, steps=shape.peer_steps, lr=lr)["seconds"]
-                self.results["to_a_loss"][f"{label}/{peer}"] = {"lr": lr, "val_loss": target, "seconds": seconds}
+                seconds[peer] = self.trial(label, shape, peer, **best)["seconds"]
+                self.results["to_a_loss"][f"{label}/{peer}"] = {**best, "val_loss": target, "seconds": seconds}
                 self.save()
 
     def save(self) -> None:
         self.results["ratios"] = ratios(self.results)
         replace_text(self._path, json.dumps(self.results, indent=1) + "\n")
 
-    def _tune(self, label: str, shape: Shape, peer: str, lr: float) -> tuple[float, float]:
-        """Walk by factors of two until both neighbours are worse."""
+    def _tune(self, label: str, shape: Shape, peer: str, best: dict[str, Any]) -> tuple[dict[str, Any], float]:
+        """Walk the rate by factors of two until both neighbours are worse. The dense peer also tries a cosine."""
 
-        def loss(rate: float) -> float:
-            return self.trial(label, shape, peer, steps=shape.peer_steps, lr=rate).get("val_loss", math.inf)
+        def loss(options: dict[str, Any]) -> float:
+            return self.trial(label, shape, peer, **options).get("val_loss", math.inf)
 
-        while loss(lr) < math.inf and (better := next((r for r in (lr / 2, lr * 2) if loss(r) < loss(lr)), None)):
-            lr = better
-        return lr, loss(lr)
+        while loss(best) < math.inf:
+            changes = [{"lr": best["lr"] * 2}, {"lr": best["lr"] / 2}] + [{"schedule": "cosine"}] * (peer == "llama")
+            if not (better := next((best | change for change in changes if loss(best | change) < loss(best)), None)):
+                break
+            best = better
+        return best, loss(best)
 
     def _seconds_to(self, target: float, label: str, shape: Shape, name: str) -> float | None:
         """Interpolated, in log time, between two finished runs whose losses lie on either side of the target."""
@@ -117,6 +125,10 @@ class Race:
         if done.returncode:
             return {"error": done.stderr.strip()[-1500:] or f"exit status {done.returncode}"}
         return json.loads(done.stdout.splitlines()[-1])
+
+
+def _micro(shape: Shape, divisor: int) -> Shape:
+    return replace(shape, micro_batch_size=shape.micro_batch_size // divisor)
 
 
 def installed_source(out: Path, vocab_size: int, num_bytes: float) -> Path:
@@ -161,7 +173,7 @@ def main() -> None:
     try:
         for label, shape in shapes.items() if args.part != "loss" else ():
             for name in OURS + PEERS + (GPU_ONLY if kind == "cuda" or args.rehearse else []):
-                race.trial(label, shape, name)
+                race.speed(label, shape, name)
         for label, shape in shapes.items() if args.part != "speed" else ():
             race.to_a_loss(label, shape)
     except OutOfTime:

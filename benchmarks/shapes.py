@@ -34,6 +34,7 @@ class Shape:
                 "data.seq_len": self.seq_len,
                 "train.batch_size": self.batch_size,
                 "train.micro_batch_size": self.micro_batch_size,
+                "train.precision": "bf16",
                 "train.recompute": "none",
                 "train.compile": True,
                 "eval.tokens": 25 * self.race_batch_size * self.seq_len,

@@ -28,14 +28,16 @@ TIMED_SECONDS = 10  # a slow contestant is given fewer steps, but at least four
 NOMINAL_STEPS = 200  # the run whose first steps are timed
 
 
-def trial(name: str, shape: Shape, data: str, steps: int | None = None, lr: float | None = None) -> dict[str, object]:
+def trial(
+    name: str, shape: Shape, data: str, steps: int | None = None, lr: float | None = None, schedule: str = "wsd"
+) -> dict[str, object]:
     """Given `steps`, the validation loss of a finished run. Otherwise speed and memory."""
     world, shards, ours = World.detect(), ShardSet(Path(data)), name.startswith("ours")
     settings: dict[str, object] = {"train.steps": steps or NOMINAL_STEPS}
     if steps:
         settings["train.batch_size"] = shape.race_batch_size
     if not ours:
-        settings |= {"optim.name": "adamw", "optim.schedule": "cosine", "optim.lr": lr or 0.3 / shape.dim}
+        settings |= {"optim.name": "adamw", "optim.schedule": schedule, "optim.lr": lr or 0.3 / shape.dim}
         settings |= {"optim.warmup_steps": (steps or NOMINAL_STEPS) // 10}
     elif "adamw" in name:
         settings["optim.name"] = "adamw"
@@ -44,13 +46,13 @@ def trial(name: str, shape: Shape, data: str, steps: int | None = None, lr: floa
     setting = local_setting(world, shards.tokenizer.vocab_size, shards.train.num_tokens)
     config = resolve(shape.config(data, "dense" in name or name == "llama", settings), setting)
     engine = FsdpEngine(config, world) if ours else Peer(name, config, world)
-    loader, schedule = Loader(config, 0, 1), Schedule(config.optim, config.train.steps)
+    loader, rates = Loader(config, 0, 1), Schedule(config.optim, config.train.steps)
     numbered = enumerate(loader.train_steps(shards.train, 1), 1)
 
-    def step() -> float:
+    def step(frozen: bool = False) -> float:
         start = time.perf_counter()
-        number, batches = next(numbered)
-        engine.train_step(batches, schedule.lr(number, 0))
+        number, batches = (0, loader.train_step(shards.train, 1)) if frozen else next(numbered)
+        engine.train_step(batches, rates.lr(number, 0))  # the rate of step 0 is 0
         if world.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter() - start
@@ -68,6 +70,9 @@ def trial(name: str, shape: Shape, data: str, steps: int | None = None, lr: floa
     times = _repeat(step, TIMED_STEPS)
     # Medians over groups of four steps: robust to a disturbance, and fair to work that recurs every few steps.
     seconds = statistics.median(statistics.mean(times[i : i + 4]) for i in range(0, len(times), 4))
+    if name == "qwen2-moe" and world.device.type == "cpu":
+        # A CPU compiles a matmul kernel for each new row count. This is the peer's speed once it has met them all.
+        seconds = min(seconds, statistics.median([step(frozen=True) for _ in range(4)][1:]))
     speed = config.tokens_per_step / seconds
     return result | {
         "step_seconds": seconds,

@@ -21,6 +21,11 @@ LOCK = ".llm-lock"
 Manifest = TypeVar("Manifest", bound=BaseModel)
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expand `~` as a shell does: where it names no user, it stays."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Create `folder` and keep other jobs out of it. The lock dies with the process."""

@@ -78,6 +78,7 @@ def test_the_standard_library_is_a_readable_corpus():
         ("tokenizer TEXT --vocab-size 300 --out SHARDS", "already exists"),
         ("shard TEXT --tokenizer tok --out s", "neither a folder nor a Hub name"),
         ("shard TEXT --tokenizer SHARDS/tokenizer --out s --val-fraction 1", "below 1"),
+        ("shard TEXT --val SHARDS/manifest.json TEXT --tokenizer tok --out s", "would be trained on"),
         ("plan --gpu h1000 --hours 1", "Choose from"),
         ("plan --gpu h100", "exactly one of"),
         ("plan --gpu t4 --dollars 5", "--price"),

@@ -38,6 +38,8 @@ def test_a_length_on_the_command_line_replaces_the_files(tmp_path):
         ("train.steps=true", "train.steps=True"),
         ("train.steps=null", "no length"),
         ("optim.lr=nan", "optim.lr"),
+        ("optim.lr=yes", "write a number"),
+        ("optim.name=adamw optim.expert_every=2", "belongs to optim.name=muon"),
         ("train.steps=5 train.tokens=5", "Keep one"),
         ("model.num_kv_heads=3", r"one of \[1, 2, 4\]"),
         ("model.num_heads=6", "does not divide model.dim=128"),

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from llm.model.roles import role_of
-from llm.optim import optimizer, updates
+from llm.optim import muon, optimizer, updates
 from llm.optim.muon import orthogonalize
 from llm.optim.schedule import Schedule
 from llm.parallel.world import World
@@ -15,8 +15,12 @@ from tests.test_engine import DEVICES
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("shape", [(24, 80), (80, 24)])
-def test_orthogonalize_is_close_to_the_svd(shape, dtype):
+@pytest.mark.parametrize("wide", [1, 1024])
+def test_orthogonalize_is_close_to_the_svd(shape, dtype, wide, monkeypatch):
+    monkeypatch.setattr(muon, "MUON_WIDE", wide)
     torch.manual_seed(0)
+    rank_one = torch.randn(50, shape[0], 1) * torch.randn(50, 1, shape[1])  # the largest singular value there can be
+    assert torch.linalg.matrix_norm(orthogonalize(rank_one.to(dtype), dtype).float(), 2).max() < 1.3
     matrices = torch.randn(3, *shape) * torch.tensor([1e-6, 1.0, 1e4])[:, None, None]
     u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
     assert torch.linalg.matrix_norm(orthogonalize(matrices, dtype).float() - u @ vh, 2).max() < 0.35

@@ -48,9 +48,10 @@ def test_json_lines_as_people_save_them(make, tmp_path, name, content):
 def test_parquet_and_text_in_one_folder(make, tmp_path):
     pq.write_table(pa.table({"id": range(5), "text": [*TEXTS, None]}), tmp_path / "a.parquet", row_group_size=2)
     (tmp_path / "b.txt").write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n")
+    (tmp_path / "LICENSE.txt").write_text("terms")
     (tmp_path / "README.md").write_text("about the data")
     (tmp_path / "manifest.json").write_text("{\n}")
-    shards = make(tmp_path, tmp_path / "*.txt")
+    shards = make(tmp_path, tmp_path / "b*.txt")
     assert stored(shards, "train") == [*TEXTS, "one\ntwo\n"]
     assert shards.manifest.skipped == {"empty": 1}
 

@@ -139,10 +139,10 @@ def test_a_change_that_would_alter_a_run_is_refused_by_name(run, trained, change
 
 
 def test_a_harmless_change_takes_effect_and_autos_are_kept(run, tmp_path):
-    train(run({"train.stop_at_step": 2, "optim.lr": 0.0123}), CPU)
+    train(run({"train.stop_at_step": 2, "optim.lr": 0.0123, "checkpoint.keep": 9}), CPU)
     train(run({"train.stop_at_step": 4, "train.micro_batch_size": 2}), CPU)
     config = Checkpoint.find(tmp_path / "run").config
-    assert (config.train.micro_batch_size, config.optim.lr) == (2, 0.0123)
+    assert (config.train.micro_batch_size, config.optim.lr, config.checkpoint.keep) == (2, 0.0123, 9)
 
 
 def test_resuming_on_other_data_is_refused(run, trained, tokenizer, tmp_path):
@@ -178,6 +178,13 @@ def test_a_run_leaves_other_peoples_files_and_jobs_alone(run, tmp_path):
     with pytest.raises(UserError, match="was not written by"):
         train(run(), CPU)
     assert (tmp_path / "run" / "config.yaml").read_text() == "mine"
+
+
+def test_the_records_of_a_run_without_checkpoints_are_kept(run, tmp_path):
+    train(run({"train.steps": 3}), CPU)
+    shutil.rmtree(tmp_path / "run" / "checkpoints")
+    train(run({"train.steps": 2}), CPU)
+    assert (len(metrics(tmp_path / "run" / "earlier-1")), len(metrics(tmp_path / "run"))) == (3, 2)
 
 
 def test_a_timed_run_fits_its_schedule_to_the_clock_and_resumes(run, tmp_path, monkeypatch):

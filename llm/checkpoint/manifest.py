@@ -69,6 +69,8 @@ class Checkpoint:
         if (path / MANIFEST).is_file():
             return cls(path)
         problem = "holds no checkpoint" if path.exists() else "does not exist"
+        if (path / "config.json").is_file():
+            problem = "is a transformers folder, which only transformers opens"
         raise UserError(f"{path} {problem}. Give the `out` folder of a training run, or one of its checkpoints.")
 
     def tokenizer(self) -> Tokenizer:

@@ -15,9 +15,10 @@ def command(
 ) -> None:
     """Write a model as a transformers folder."""
     from llm.checkpoint.manifest import Checkpoint
+    from llm.files import user_path
 
     one_process("export")
-    checkpoint = Checkpoint.find(Path(model).expanduser())
+    checkpoint = Checkpoint.find(user_path(model))
 
     from llm.interop.hf import export_hf
     from llm.parallel.world import DTYPES

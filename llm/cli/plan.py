@@ -72,6 +72,10 @@ def command(
         setting = Setting(
             device, gpus, given.model.vocab_size if given and given.model.vocab_size != AUTO else ASSUMED_VOCAB
         )
+    if not data:
+        log.info(
+            "No shards were read, so this assumes %d ids and unlimited text. Give them with --data.", setting.vocab_size
+        )
     if given:
         plan = Plan(resolve(given, setting), setting)
     else:

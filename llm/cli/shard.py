@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -29,6 +30,7 @@ def command(
     one_process("shard")
     if val and val_fraction is not None:
         raise UserError("--val and --val-fraction each choose the validation text. Keep one.")
+    _check_val_glob(inputs)
     if workers:
         os.environ["RAYON_NUM_THREADS"] = os.environ["FASTOKENS_BPE_THREADS"] = str(workers)
     corpus = Corpus.find(inputs, text_field)
@@ -38,3 +40,13 @@ def command(
             corpus, find_tokenizer(tokenizer), out, held_out, on_progress=lambda n: status.update(f"{n:,} tokens")
         )
     show(describe_shards(shards), as_json)
+
+
+def _check_val_glob(inputs: list[str]) -> None:
+    """A shell expands `--val v/*` into one value and more inputs, which would put validation text into training."""
+    for option, following in zip(sys.argv, sys.argv[2:], strict=False):
+        if option == "--val" and following in inputs and len(inputs) > 1:
+            raise UserError(
+                f"--val takes one INPUT, so {following} would be trained on. Quote a glob, repeat --val, "
+                "or give the training input first."
+            )

@@ -57,15 +57,9 @@ def build_config(settings: Mapping[str, Any]) -> RunConfig:
             node = node[parent]
         node[name] = value
     try:
-        config = RunConfig.model_validate(tree)
+        return RunConfig.model_validate(tree)
     except ValidationError as error:
         raise UserError("\n".join(map(_explain, error.errors()))) from None
-    return config.model_copy(
-        update={
-            "out": str(Path(config.out).expanduser()),
-            "data": config.data.model_copy(update={"path": str(Path(config.data.path).expanduser())}),
-        }
-    )
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Rules that tie settings together. The planner and the trainer both hold a config to them before any work."""
 
+import math
+
 from llm.config.schema import AUTO, ModelConfig, OptimConfig, RunConfig, TrainConfig
 from llm.errors import UserError
 
@@ -9,7 +11,8 @@ WIDTH_MULTIPLE = 8
 
 
 def divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
 
 
 def check_model(model: ModelConfig) -> None:

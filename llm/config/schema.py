@@ -3,9 +3,10 @@
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from llm.errors import UserError
+from llm.files import user_path
 
 # The default of a setting that follows from the others. It is typed Any because `llm.plan.recipe` replaces every
 # one before a run starts, so the rest of the code sees plain numbers.
@@ -14,12 +15,16 @@ AUTO: Any = "auto"
 SUFFIXES = {"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
-def parse_size(value: Any) -> Any:
-    """Read 2e9, 2B and 2_000_000_000 as the same integer."""
+def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise UserError("write a number")
+    return value
+
+
+def parse_size(value: Any) -> Any:
+    """Read 2e9, 2B and 2_000_000_000 as the same integer."""
     if not isinstance(value, str):
-        return value
+        return _not_boolean(value)
     text = value.strip().upper()
     scale = SUFFIXES.get(text[-1:], 1)
     try:
@@ -33,9 +38,9 @@ def parse_size(value: Any) -> Any:
 
 Count = Annotated[int, BeforeValidator(parse_size), Field(ge=1)]
 CountOrZero = Annotated[int, BeforeValidator(parse_size), Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-PathText = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Positive = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]
+NonNegative = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0)]
+PathText = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), AfterValidator(lambda p: str(user_path(p)))]
 Precision = Literal["bf16", "fp32", "fp16", "fp8"]
 Recompute = Literal["none", "selective", "full"]
 
@@ -168,7 +173,7 @@ class OptimConfig(Section):
     """After the warm-up: hold, then decay linearly (`wsd`), or follow a cosine."""
     warmup_steps: CountOrZero = AUTO
     """Steps of linear warm-up."""
-    decay_fraction: Annotated[float, Field(ge=0, le=1)] = AUTO
+    decay_fraction: Annotated[NonNegative, Field(le=1)] = AUTO
     """The last part of the run, over which the rate decays to zero."""
     clip: NonNegative = 1.0
     """Largest gradient norm; 0 turns clipping off."""
@@ -198,10 +203,10 @@ class ParallelConfig(Section):
 class CheckpointConfig(Section):
     every: Count | None = AUTO
     """Steps between checkpoints; null goes by `minutes`. The last step is always saved. Auto: null."""
-    minutes: Positive = 15.0
-    """Wall time between checkpoints, when `every` is null."""
-    keep: Count = 3
-    """How many of the latest checkpoints are kept."""
+    minutes: Positive = AUTO
+    """Wall time between checkpoints, when `every` is null. Auto: 15."""
+    keep: Count = AUTO
+    """How many of the latest checkpoints are kept. Auto: 3."""
 
 
 class EvalConfig(Section):

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from llm.data.tokenizer import Tokenizer
 from llm.infer.sampling import Sampling
 from llm.model.decoder import Decoder
 
+# cuDNN plans anew for each number of keys, which here is for each token.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 PREFILL_TOKENS = 512  # a long prompt goes in by parts, which keeps its mask small
 
 
@@ -30,7 +33,8 @@ def decode(
     ended = [False] * len(prompts)
     for _ in range(sampling.max_tokens):
         for part in zip(tokens_BT.split(PREFILL_TOKENS, 1), positions_BT.split(PREFILL_TOKENS, 1), strict=True):
-            hidden_BTD, _ = model.hidden(*part, cache)
+            with sdpa_kernel(WITHOUT_CUDNN):
+                hidden_BTD, _ = model.hidden(*part, cache)
         chosen_B = sampling.choose(hidden_BTD[:, -1] @ head_VD.T, generator)
         ids = chosen_B.tolist()
         ended = [done or index == tokenizer.eos_id for done, index in zip(ended, ids, strict=True)]

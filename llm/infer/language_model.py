@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import Any, overload
 
 import torch
@@ -13,6 +12,7 @@ from llm.checkpoint.manifest import WEIGHTS, Checkpoint
 from llm.checkpoint.tensors import TensorReader
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
+from llm.files import user_path
 from llm.infer.decode import decode
 from llm.infer.sampling import Sampling
 from llm.model.decoder import Decoder
@@ -33,7 +33,7 @@ class LanguageModel:
             dtype = "bf16" if place.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
         if dtype not in ("fp32", "bf16"):
             raise UserError(f"dtype is {dtype}; it must be fp32 or bf16.")
-        checkpoint = Checkpoint.find(Path(path).expanduser())
+        checkpoint = Checkpoint.find(user_path(path))
         tokenizer, reader = checkpoint.tokenizer(), TensorReader(checkpoint, WEIGHTS)
         with torch.device("meta"):
             model = Decoder(checkpoint.config.model).requires_grad_(False)

@@ -66,10 +66,11 @@ def _swiglu(gate_up: Tensor) -> Tensor:
 def _sort(routing: Routing, multiple: int) -> tuple[Tensor, Tensor, Tensor]:
     """The slot of each choice, the choice in each slot (-1 for padding), and the slot at which each expert ends."""
     experts, order = routing.experts_NK.flatten().int().sort(stable=True)
-    padding_E = -routing.counts_E % multiple
+    # No group is left empty: on some GPUs, an empty group's weight gradient is never written.
+    padding_E = torch.where(routing.counts_E > 0, -routing.counts_E % multiple, multiple)
     sorted_slots = torch.arange(len(order), device=order.device) + (padding_E.cumsum(0) - padding_E)[experts]
     slots = torch.empty_like(order).scatter(0, order, sorted_slots)
-    choices = order.new_full((len(order) + len(padding_E) * (multiple - 1),), -1).scatter(0, sorted_slots, order)
+    choices = order.new_full((len(order) + len(padding_E) * multiple,), -1).scatter(0, sorted_slots, order)
     return slots, choices, (routing.counts_E + padding_E).cumsum(0, dtype=torch.int32)
 
 

@@ -6,10 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llm.parallel.world import World
+from llm.plan.counts import MUON_WIDE
 
-# The Polar Express polynomials (Amsel et al., arXiv:2505.16932). Together they take singular values from 0.001 on
-# to about 1.
-SCALE = 0.98
+# The Polar Express polynomials of Amsel et al. Together they take singular values from 0.001 on to about 1.
 COEFFICIENTS = (
     (8.156554524902461, -22.48329292557795, 15.878769915207462),
     (4.042929935166739, -2.808917465908714, 0.5000178451051316),
@@ -23,8 +22,10 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Newton-Schulz iteration on [M, rows, columns]. A matrix of zeros stays one."""
     tall = matrices.shape[-2] > matrices.shape[-1]
     norms = torch.linalg.vector_norm(torch.linalg.vector_norm(matrices, dim=-1).float(), dim=-1)[:, None, None]
-    x = (matrices * (SCALE / (norms + 1e-20)).type_as(matrices)).to(dtype)
-    for a, b, c in COEFFICIENTS:
+    # A small matrix has few singular values, so none is tiny. It skips the first polynomial, whose results reach 2.
+    start, scale = (1, 1.9) if min(matrices.shape[-2:]) < MUON_WIDE else (0, 0.98)
+    x = (matrices * (scale / (norms + 1e-20)).type_as(matrices)).to(dtype)
+    for a, b, c in COEFFICIENTS[start:]:
         gram = x.mT @ x if tall else x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)

@@ -2,6 +2,8 @@
 
 from llm.config.schema import ModelConfig
 
+MUON_WIDE = 1024  # from this width on, Muon iterates five times instead of four
+
 
 def total_params(model: ModelConfig) -> int:
     return _params(model, model.num_experts)
@@ -28,11 +30,10 @@ def flops_per_token(model: ModelConfig, seq_len: int) -> int:
 
 
 def expert_muon_flops(model: ModelConfig) -> int:
-    """Of orthogonalising every routed expert once: five iterations of three matmuls."""
+    """Of orthogonalising every routed expert once. An iteration is three matmuls."""
     shapes = (sorted((model.dim, rows)) for rows in (2 * model.expert_dim, model.expert_dim))
-    return (
-        len(model.moe_layers) * model.num_experts * sum(5 * short**2 * (4 * long + 2 * short) for short, long in shapes)
-    )
+    each = sum((4 + (short >= MUON_WIDE)) * short**2 * (4 * long + 2 * short) for short, long in shapes)
+    return len(model.moe_layers) * model.num_experts * each
 
 
 def _params(model: ModelConfig, routed: int) -> int:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from llm.config.rules import check_layout, check_length, check_optimizer, check_precision, divisors
+from llm.config.rules import check_layout, check_length, check_optimizer, check_precision
 from llm.config.schema import AUTO, RunConfig, Section
 from llm.errors import UserError
 from llm.plan.counts import active_params, expert_muon_flops, flops_per_token
@@ -68,7 +68,7 @@ def resolve(config: RunConfig, setting: Setting) -> RunConfig:
     config = _fill(config, "train", compile=setting.can_compile and flops >= COMPILE_FLOPS[setting.kind])
     config = _fill(config, "eval", tokens=min(max(tokens // 100, 2**17), 2**24))
     config = _fill(config, "eval", every=max(1, steps // 10, 10 * config.eval.tokens // config.tokens_per_step))
-    return _resolve_memory(_fill(config, "checkpoint", every=None), setting)
+    return _resolve_memory(_fill(config, "checkpoint", every=None, minutes=15.0, keep=3), setting)
 
 
 def step_limit(config: RunConfig, data_tokens: int | None) -> int | None:
@@ -136,7 +136,7 @@ def _resolve_memory(config: RunConfig, setting: Setting) -> RunConfig:
     most, least = MICRO_TOKENS[setting.kind]
     most = max(most, min(MICRO_TOKENS_PER_EXPERT * config.model.num_experts, 4 * most))
     most, least = (max(1, tokens // config.data.seq_len) for tokens in (most, least))
-    sizes = [n for n in reversed(divisors(share)) if n <= most] if train.micro_batch_size == AUTO else [share]
+    sizes = [n for n in range(most, 0, -1) if share % n == 0] if train.micro_batch_size == AUTO else [share]
     large = [size for size in sizes if size >= min(least, sizes[0])]
     options = [(mode, size) for group in (large, sizes) for mode in ("none", "selective", "full") for size in group]
     for mode, size in options:

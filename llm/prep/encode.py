@@ -10,6 +10,7 @@ import tokenizers
 
 from llm.data.tokenizer import CONFIG_FILE, MODEL_FILE, Tokenizer
 from llm.errors import UserError
+from llm.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ CHECK_CHARS = 2000
 
 def find_tokenizer(name: str) -> Tokenizer:
     """A folder that `llm tokenizer` wrote, or any byte-level BPE that transformers opens by folder or Hub name."""
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     if folder.is_file():
         raise UserError(f"--tokenizer {name} is a file. Give the folder that holds it.")
     if folder.is_dir() and not (folder / MODEL_FILE).is_file():

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from llm.errors import UserError
+from llm.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ def _kind(path: Path) -> str:
 
 
 def _expand(name: str) -> list[Path]:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -82,12 +83,17 @@ def _folder(folder: Path) -> list[Path]:
         raise UserError(f"{folder} holds no files.")
     if any(_kind(path) in RECORDS for path in files):
         # A data set's folder also holds its README and its metadata, which are not training text.
-        others = {path for path in files if _kind(path) not in {*RECORDS, ".txt"} and path.suffix.lower() not in CODECS}
+        others = {path for path in files if not _is_data(path)}
         if others:
             names = sorted(path.name for path in others)
             log.warning("%s: left out %d file(s) beside the data: %s", folder, len(names), ", ".join(names[:5]))
         files = [path for path in files if path not in others]
     return sorted(files)
+
+
+def _is_data(path: Path) -> bool:
+    plain_text = _kind(path) == ".txt" and path.stem.upper() not in ("README", "LICENSE", "LICENCE")
+    return plain_text or _kind(path) in RECORDS or path.suffix.lower() in CODECS
 
 
 def _open(path: Path) -> io.BufferedReader:

@@ -43,9 +43,9 @@ def run_steps(run: Run) -> dict[str, Any]:
         for step, micro_batches in enumerate(loader.train_steps(run.shards.train, at.step + 1), at.step + 1):
             lr = schedule.lr(step, at.budget_seconds)
             result = run.engine.train_step(micro_batches, lr)
+            seconds = world.from_main(time.perf_counter() - began)
             step_seconds = time.perf_counter() - step_began
 
-            seconds = world.from_main(time.perf_counter() - began)
             # Each start's first step compiles, so it is not charged to the time budget.
             spent = at.budget_seconds + (seconds - at.seconds if at is not run.start else 0)
             progress = schedule.progress(step, spent)

@@ -5,7 +5,6 @@ import json
 import logging
 import lzma
 import sysconfig
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +48,7 @@ def standard_library() -> Corpus:
 
 def quickstart(corpus: Corpus, out: Path, minutes: float, world: World) -> dict[str, Any]:
     if world.is_main:
-        _claim(out, corpus.files, minutes)
+        _claim(out, corpus, minutes)
         _prepare(corpus, out, flops=describe_device(world.device).tflops * 1e12 * world.size * 60 * minutes)
     world.connect()
     resuming = world.gather(is_run_folder(out))[0]
@@ -67,10 +66,11 @@ def xz_bits_per_byte(shards: ShardSet) -> float:
     return 8 * len(lzma.compress(text, preset=9)) / len(text)
 
 
-def _claim(out: Path, files: Sequence[Path], minutes: float) -> None:
+def _claim(out: Path, corpus: Corpus, minutes: float) -> None:
     """Record the request, so that another one is never answered with this one's work."""
-    listing = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    request = json.dumps({"input": hashlib.sha256(json.dumps(listing).encode()).hexdigest(), "minutes": minutes})
+    listing = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in corpus.files]
+    digest = hashlib.sha256(json.dumps([listing, corpus.text_field]).encode()).hexdigest()
+    request = json.dumps({"input": digest, "minutes": minutes})
     if (out / REQUEST).is_file() and any((out / tokenizer_files.FOLDER).glob("*.json")):
         if (out / REQUEST).read_text("utf-8") != request:
             raise UserError(f"{out} holds a quickstart with other input or other --minutes. Choose another --out.")

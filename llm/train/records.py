@@ -1,7 +1,9 @@
 """The files of a run folder beside its checkpoints: the resolved config, and one line of metrics for each step."""
 
 import json
+import logging
 import math
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from llm.config.load import to_yaml
 from llm.config.schema import RunConfig
 from llm.errors import UserError
 from llm.files import flush, replace_text
+
+log = logging.getLogger(__name__)
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -29,11 +33,23 @@ def check_run_folder(out: Path, resuming: bool) -> None:
             raise UserError(f"{out / name} exists and was not written by `llm train`. Move it, or change `out`.")
 
 
+def _set_aside(out: Path) -> None:
+    """Keep the records of another run that left no checkpoint here."""
+    folder = next(path for number in count(1) if not (path := out / f"earlier-{number}").exists())
+    folder.mkdir()
+    for path in filter(Path.exists, (out / METRICS, out / CONFIG)):
+        path.rename(folder / path.name)
+    log.warning("Moved the records of an earlier run to %s", folder)
+
+
 class Records:
     def __init__(self, config: RunConfig, step: int) -> None:
         """Drops the lines of any steps after `step`, which were not saved and will be trained again."""
         self._path = Path(config.out, METRICS)
-        replace_text(Path(config.out, CONFIG), HEADER + to_yaml(config))
+        config_path, text = Path(config.out, CONFIG), HEADER + to_yaml(config)
+        if step == 0 and config_path.exists() and config_path.read_bytes() != text.encode():
+            _set_aside(Path(config.out))
+        replace_text(config_path, text)
         with self._path.open("a+b") as file:
             file.seek(0)
             size = 0

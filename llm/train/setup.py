@@ -72,6 +72,11 @@ def _plan(config: RunConfig, shards: ShardSet, world: World) -> Plan:
     plan, device = Plan(resolve(config, setting), setting), setting.device
     if plan.config.train.compile and not setting.can_compile:
         raise UserError(f"train.compile=true needs {missing_compiler(world.device)}. Install it, or set it to false.")
+    if device.is_gpu and config.data.mask_documents:  # flex attention, which always compiles
+        if not setting.can_compile:
+            raise UserError(f"data.mask_documents on a GPU needs {missing_compiler(world.device)}. Install it.")
+        if plan.config.model.head_dim < 16:
+            raise UserError("data.mask_documents on a GPU needs a model.head_dim of at least 16.")
     if not supports(world.device, precision := plan.config.train.precision):
         raise UserError(f"train.precision={precision} is not supported by {device.name}. Set it to bf16 or fp16.")
     if (needed := plan.memory.state + plan.memory.working) > device.memory_gib:
