@@ -9,7 +9,7 @@ from llm.cli.common import Json, TextField, positive, show
 
 log = logging.getLogger(__name__)
 
-CODE_PROMPTS = ("import os\nimport sys\n\n\ndef ", "class ")
+CODE_PROMPTS = ("class Reader:\n    def __init__(self,", "def parse(text):\n    if not")
 PROMPT_TOKENS, SAMPLE_TOKENS = 12, 120
 
 
@@ -38,7 +38,7 @@ def command(
         model, val = llm.load(out), ShardSet(out / SHARDS).val
         opening = model.tokenizer.decode(val.tokens(0, min(PROMPT_TOKENS, val.num_tokens)).tolist())
         samples = [
-            prompt + model.generate(prompt, max_tokens=SAMPLE_TOKENS, temperature=0.7, top_k=40, seed=seed)
+            prompt + model.generate(prompt, max_tokens=SAMPLE_TOKENS, temperature=0.8, top_k=40, seed=seed)
             for seed, prompt in enumerate((opening, "") if inputs else CODE_PROMPTS)
         ]
         if as_json:

@@ -3,8 +3,10 @@
 import importlib.util
 import os
 import shutil
+import sysconfig
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -37,6 +39,8 @@ def missing_compiler(device: torch.device) -> str | None:
     """What `torch.compile` needs here and does not have."""
     if device.type == "cuda" and importlib.util.find_spec("triton") is None:
         return "Triton"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers (python3-dev)"
     variable, names = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++",))
     names = (os.environ[variable],) if variable in os.environ else names
     return None if any(map(shutil.which, names)) else names[0]

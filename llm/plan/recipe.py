@@ -20,8 +20,8 @@ EXPERT_MUON_SHARE, MAX_EXPERT_EVERY = 0.05, 8
 # Past the first count a micro-batch gets no faster; below the second, recomputing in order to enlarge it pays.
 MICRO_TOKENS = {"gpu": (65536, 4096), "cpu": (4096, 1)}
 MICRO_TOKENS_PER_EXPERT = 1024
-# Training FLOPs for each rank from which compilation repays its minute.
-COMPILE_FLOPS = {"gpu": 3e15, "cpu": 2e14}
+# Training FLOPs for each rank from which compilation repays its time.
+COMPILE_FLOPS = {"gpu": 3e15, "cpu": 4e13}
 
 
 @dataclass(frozen=True)

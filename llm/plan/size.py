@@ -134,5 +134,6 @@ def _spend(settings: dict[str, Any], setting: Setting, hours: float | None, flop
         return None
     if not (steps := int(affordable(config) / config.tokens_per_step)):
         return None
-    chosen = {f"train.{key}": getattr(config.train, key) for key in ("batch_size", "micro_batch_size", "recompute")}
+    keys = ("batch_size", "micro_batch_size", "recompute", "compile")
+    chosen = {f"train.{key}": getattr(config.train, key) for key in keys}
     return Plan(resolve(build_config(settings | chosen | {"train.steps": steps}), setting), setting)
