@@ -93,7 +93,7 @@ def _transformers(
     options = {"experts_implementation": "grouped_mm"} if model_type == "qwen2_moe" else {}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shared | fields), **options)
     # Layer by layer, because compiling the whole model makes transformers build a full attention mask.
-    for layer in model.model.layers:
+    for layer in model.model.layers if config.train.compile else ():
         layer.compile(dynamic=False)
     routers = [layer.mlp.gate for layer in model.model.layers] if model_type == "qwen2_moe" else []
     for router in routers:
@@ -179,6 +179,7 @@ def _torchtitan(config: RunConfig) -> tuple[nn.Module, Forward]:
 BUILDERS: dict[str, Callable[[RunConfig], tuple[nn.Module, Forward]]] = {
     "llama": _llama,
     "llama4": _llama4,
+    "llama4-eager": _llama4,
     "qwen2-moe": _qwen2_moe,
     "liger": lambda config: _liger(config, fused_loss=False),
     "liger-loss": lambda config: _liger(config, fused_loss=True),

@@ -25,8 +25,8 @@ from llm.prep.bpe import train_bpe
 from llm.prep.shard import write_shards
 from llm.prep.sources import Corpus
 
-OURS = ["ours-adamw", "ours-dense-adamw", "ours", "ours-dense"]
-PEERS = ["qwen2-moe", "llama4"]
+OURS = ["ours-adamw", "ours-dense-adamw", "ours"]
+PEERS = ["qwen2-moe", "llama4", "llama4-eager"]
 GPU_ONLY = ["torchtitan", "liger", "liger-loss", "ours-fp8"]
 LADDER = 1.25  # the ratio between the lengths of our runs
 SOURCE_BYTES = {"cpu": 30e6, "cuda": 200e6}
@@ -63,7 +63,7 @@ class Race:
     def speed(self, label: str, shape: Shape, name: str) -> None:
         """Peers also try a smaller micro-batch. Llama 4 runs every expert, and has room for no other."""
         small = _micro(shape, 4) if shape.micro_batch_size * shape.seq_len >= 16384 else shape
-        for option in [shape] if name.startswith("ours") else [small] if name == "llama4" else [shape, small]:
+        for option in [shape] if name.startswith("ours") else [small] if "llama4" in name else [shape, small]:
             self.trial(label, option, name)
 
     def to_a_loss(self, label: str, shape: Shape) -> None:

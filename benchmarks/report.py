@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-MOE_PEERS = ("qwen2-moe", "liger", "liger-loss", "torchtitan", "llama4")
+MOE_PEERS = ("qwen2-moe", "liger", "liger-loss", "torchtitan", "llama4", "llama4-eager")
 
 
 def speeds(results: dict[str, Any]) -> dict[str, dict[str, dict[str, float]]]:

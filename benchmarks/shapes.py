@@ -36,7 +36,6 @@ class Shape:
                 "train.micro_batch_size": self.micro_batch_size,
                 "train.precision": "bf16",
                 "train.recompute": "none",
-                "train.compile": True,
                 "eval.tokens": 25 * self.race_batch_size * self.seq_len,
             }
             | settings
@@ -47,11 +46,11 @@ class Shape:
 SHAPES = {
     "cpu": {
         "w192": Shape(
-            192, 4, 3, 1, 256, 1, 256, batch_size=64, micro_batch_size=64, peer_steps=400, race_batch_size=16
+            192, 4, 3, 1, 256, 1, 256, batch_size=64, micro_batch_size=64, peer_steps=300, race_batch_size=16
         ),
-        "w384": Shape(384, 4, 6, 2, 512, 1, 512, batch_size=32, micro_batch_size=32, peer_steps=200, race_batch_size=8),
+        "w384": Shape(384, 4, 6, 2, 512, 1, 512, batch_size=32, micro_batch_size=32, peer_steps=150, race_batch_size=8),
         "w256": Shape(
-            256, 4, 4, 2, 224, 2, 1024, batch_size=16, micro_batch_size=16, peer_steps=200, race_batch_size=4
+            256, 4, 4, 2, 224, 2, 1024, batch_size=16, micro_batch_size=16, peer_steps=150, race_batch_size=4
         ),
         "w384-short": Shape(
             384, 4, 6, 2, 512, 1, 512, batch_size=8, micro_batch_size=8, peer_steps=0, race_batch_size=8

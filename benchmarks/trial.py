@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,7 +25,7 @@ from llm.train.setup import local_setting
 COMPILING_STEPS = 1  # after the first
 WARMUP_STEPS = 12  # compilation, and on a CPU the matmul kernels for the experts' changing row counts
 TIMED_STEPS = 16
-TIMED_SECONDS = 10  # a slow contestant is given fewer steps, but at least four
+TIMED_SECONDS = 10  # a slow contestant is given fewer steps
 NOMINAL_STEPS = 200  # the run whose first steps are timed
 
 
@@ -36,6 +37,7 @@ def trial(
     settings: dict[str, object] = {"train.steps": steps or NOMINAL_STEPS}
     if steps:
         settings["train.batch_size"] = shape.race_batch_size
+    settings["train.compile"] = "eager" not in name
     if not ours:
         settings |= {"optim.name": "adamw", "optim.schedule": schedule, "optim.lr": lr or 0.3 / shape.dim}
         settings |= {"optim.warmup_steps": (steps or NOMINAL_STEPS) // 10}
@@ -66,13 +68,14 @@ def trial(
         with torch.compiler.set_stance("force_eager"):
             loss = engine.eval_step(batches) / sum(int((batch.targets_BT != IGNORE).sum()) for batch in batches)
         return result | {"val_loss": loss if math.isfinite(loss) else 1e9, "seconds": seconds}
-    _repeat(step, WARMUP_STEPS)
-    times = _repeat(step, TIMED_STEPS)
-    # Medians over groups of four steps: robust to a disturbance, and fair to work that recurs every few steps.
-    seconds = statistics.median(statistics.mean(times[i : i + 4]) for i in range(0, len(times), 4))
-    if name == "qwen2-moe" and world.device.type == "cpu":
-        # A CPU compiles a matmul kernel for each new row count. This is the peer's speed once it has met them all.
-        seconds = min(seconds, statistics.median([step(frozen=True) for _ in range(4)][1:]))
+    period = config.optim.expert_every
+    _repeat(step, WARMUP_STEPS, 1)
+    # A CPU compiles a matmul kernel for each new row count of an expert, which costs a long run little and a short one
+    # much. So there one batch is repeated at a rate of zero: the same work and real routing, with every kernel built.
+    timed = partial(step, frozen=world.device.type == "cpu")
+    timed()
+    times = _repeat(timed, TIMED_STEPS, period)
+    seconds = statistics.median(statistics.mean(times[i : i + period]) for i in range(0, len(times), period))
     speed = config.tokens_per_step / seconds
     return result | {
         "step_seconds": seconds,
@@ -82,9 +85,9 @@ def trial(
     }
 
 
-def _repeat(step: Callable[[], float], count: int) -> list[float]:
+def _repeat(step: Callable[[], float], count: int, multiple: int) -> list[float]:
     times: list[float] = []
-    while len(times) < count and (sum(times) < TIMED_SECONDS or len(times) % 4):
+    while len(times) % multiple or (len(times) < count and sum(times) < TIMED_SECONDS):
         times.append(step())
     return times
 

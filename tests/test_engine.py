@@ -46,7 +46,8 @@ def test_gradients_equal_the_plain_ones(micro, documents, recompute):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("precision", "recompute", "documents"), [("fp32", "full", True), ("bf16", "selective", False)]
+    ("precision", "recompute", "documents"),
+    [("fp32", "full", True), ("bf16", "selective", False), ("bf16", "none", False)],
 )
 def test_compiled_gradients_equal_the_plain_ones_and_nothing_recompiles(precision, recompute, documents, device):
     changes = STRONG_BALANCE | {"model.num_layers": 2, "model.moe_every": 1, "model.nope_every": 0}
@@ -57,8 +58,10 @@ def test_compiled_gradients_equal_the_plain_ones_and_nothing_recompiles(precisio
     actual, expected = gradients(engine, share(batch, CPU, 3), world), plain_gradients(changes, batch)
     for name, tensor in expected.items():
         assert relative_error(actual[name], tensor) < (1e-4 if precision == "fp32" else 5e-2), name
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert engine.train_step(share(random_batch(seed=1, documents=documents), CPU, 3), 0.01).applied
+    with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
+        engine.accumulate(share(random_batch(seed=1, documents=documents), CPU, 3))
+    calls = sum(event.name == "llm::grouped_linear" for event in profile.events())
+    assert calls == 2 * 2 * (6 if recompute == "full" else 4) or (recompute == "full" and calls == 2 * 2 * 5)
 
 
 def test_recomputation_keeps_less():

@@ -19,7 +19,7 @@ from llm.parallel.weights import Weights
 from llm.parallel.world import DTYPES, World
 
 # Rates as multiples of `optim.lr`. The embedding starts at unit scale, so it takes far larger steps. AdamW's
-# matrices bear a third of Muon's rate, and the other parameters do not care.
+# matrices bear less than half of Muon's rate, and the other parameters do not care.
 LR_FACTORS: dict[str, dict[Role, float]] = {
     "muon": {"matrix": 1.0, "expert": 1.0, "embedding": 12.0, "head": 0.7, "router": 0.2, "gain": 0.3},
     "adamw": {"matrix": 1.0, "expert": 1.0, "embedding": 36.0, "head": 2.0, "router": 0.6, "gain": 1.0},

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from llm.config.schema import Recompute
@@ -36,6 +37,15 @@ def compile_function(function: Callable[..., Any], dynamic: bool = False) -> Cal
     return torch.compile(function, fullgraph=True, dynamic=dynamic)
 
 
+def _within_budget(budget: float, forward: Callable[..., Any], *args: Any) -> Any:
+    with torch._functorch.config.patch(activation_memory_budget=budget):  # type: ignore[attr-defined]
+        return forward(*args)
+
+
+def _normalize(norm: torch.nn.RMSNorm, x: torch.Tensor) -> torch.Tensor:
+    return torch.nn.RMSNorm.forward(norm, x)
+
+
 def prepare_blocks(model: Decoder, recompute: Recompute, compiled: bool) -> None:
     """Call before sharding, so that the collectives stay outside the compiled and recomputed code."""
 
@@ -48,5 +58,9 @@ def prepare_blocks(model: Decoder, recompute: Recompute, compiled: bool) -> None
     forward: Any = Block.forward if recompute == "none" else checkpointed
     if compiled:
         forward = compile_function(forward)
+        if recompute == "none":
+            # Any budget below 1 lets the backward pass redo norms and SwiGLU inside kernels that it runs anyway.
+            forward = partial(_within_budget, 0.99, forward)
+        model.norm.forward = partial(compile_function(_normalize), model.norm)  # type: ignore[method-assign]
     for block in model.layers.values():
         block.forward = partial(forward, block)

@@ -113,7 +113,7 @@ def _resolve_length(config: RunConfig, setting: Setting) -> RunConfig:
 def _resolve_optimizer(config: RunConfig, steps: int) -> RunConfig:
     """docs/recipe.md has the sweeps behind these numbers, and says which are extrapolated."""
     model, muon = config.model, config.optim.name == "muon"
-    lr = (0.18 if muon else 0.06) * model.dim**-0.5 * min(1, (1500 / steps) ** 0.25)
+    lr = (0.18 if muon else 0.075) * model.dim**-0.5 * min(1, (1500 / steps) ** 0.25)
     # Over the run, decay shrinks a weight by about e to this power: longer runs have more to forget.
     forgetting = 0.6 * math.sqrt(steps * config.tokens_per_step / active_params(model))
     muon_share = expert_muon_flops(model) / (config.tokens_per_step * flops_per_token(model, config.data.seq_len))
