@@ -66,16 +66,18 @@ class Race:
         for option in [shape] if name.startswith("ours") else [small] if "llama4" in name else [shape, small]:
             self.trial(label, option, name)
 
-    def to_a_loss(self, label: str, shape: Shape) -> None:
-        """Tune each peer, then find how long a finished run of ours must be to match its loss."""
-        best: dict[str, Any] = {"steps": shape.peer_steps, "lr": float(f"{0.45 / shape.dim:.2g}"), "schedule": "wsd"}
-        for peer in ("llama", "qwen2-moe") if shape.peer_steps else ():
-            best, target = self._tune(label, shape, peer, best)
-            if math.isfinite(target):
-                seconds = {name: self._seconds_to(target, label, shape, name) for name in ("ours", "ours-dense")}
-                seconds[peer] = self.trial(label, shape, peer, **best)["seconds"]
-                self.results["to_a_loss"][f"{label}/{peer}"] = {**best, "val_loss": target, "seconds": seconds}
-                self.save()
+    def to_a_loss(self, label: str, shape: Shape, peer: str) -> None:
+        """Tune the peer, then find how long a finished run of ours must be to match its loss."""
+        races = self.results["to_a_loss"]
+        start = races.get(f"{label}/llama", {"lr": float(f"{0.45 / shape.dim:.2g}"), "schedule": "wsd"})
+        best = {"steps": shape.peer_steps, "lr": start["lr"], "schedule": start["schedule"]}
+        best, target = self._tune(label, shape, peer, best)
+        if math.isfinite(target):
+            twin = "ours-dense" if peer == "llama" else "ours"
+            seconds = {twin: self._seconds_to(target, label, shape, twin)}
+            seconds[peer] = self.trial(label, shape, peer, **best)["seconds"]
+            races[f"{label}/{peer}"] = {**best, "val_loss": target, "seconds": seconds}
+            self.save()
 
     def save(self) -> None:
         self.results["ratios"] = ratios(self.results)
@@ -174,8 +176,10 @@ def main() -> None:
         for label, shape in shapes.items() if args.part != "loss" else ():
             for name in OURS + PEERS + (GPU_ONLY if kind == "cuda" or args.rehearse else []):
                 race.speed(label, shape, name)
-        for label, shape in shapes.items() if args.part != "speed" else ():
-            race.to_a_loss(label, shape)
+        for peer in ("llama", "qwen2-moe") if args.part != "speed" else ():
+            for label, shape in shapes.items():
+                if shape.peer_steps:
+                    race.to_a_loss(label, shape, peer)
     except OutOfTime:
         print("Out of time. Run the same command again to continue.")
     race.save()

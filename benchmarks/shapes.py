@@ -43,25 +43,22 @@ class Shape:
 
 
 # Nothing is tuned on w256 or w2048. w384-short has only 256 tokens an expert in a step, the hardest case for an MoE.
+# w256-deep has Llama 4 Scout's proportions, in which the experts outweigh attention and the head.
 SHAPES = {
+    # dim, layers, heads, kv heads, expert width, top k, sequence, batch, micro-batch, race steps, race batch
     "cpu": {
-        "w192": Shape(
-            192, 4, 3, 1, 256, 1, 256, batch_size=64, micro_batch_size=64, peer_steps=300, race_batch_size=16
-        ),
-        "w384": Shape(384, 4, 6, 2, 512, 1, 512, batch_size=32, micro_batch_size=32, peer_steps=150, race_batch_size=8),
-        "w256": Shape(
-            256, 4, 4, 2, 224, 2, 1024, batch_size=16, micro_batch_size=16, peer_steps=150, race_batch_size=4
-        ),
-        "w384-short": Shape(
-            384, 4, 6, 2, 512, 1, 512, batch_size=8, micro_batch_size=8, peer_steps=0, race_batch_size=8
-        ),
+        "w192": Shape(192, 4, 3, 1, 256, 1, 256, 64, 64, 300, 16),
+        "w384": Shape(384, 4, 6, 2, 512, 1, 512, 32, 32, 150, 8),
+        "w256": Shape(256, 4, 4, 2, 224, 2, 1024, 16, 16, 150, 4),
+        "w384-short": Shape(384, 4, 6, 2, 512, 1, 512, 8, 8, 0, 8),
+        "w256-deep": Shape(256, 12, 4, 1, 416, 1, 256, 64, 64, 0, 16),
     },
     "cuda": {
-        "w768": Shape(768, 12, 6, 2, 1024, 1, 2048, 64, micro_batch_size=32, peer_steps=600, race_batch_size=32),
-        "w1536": Shape(1536, 8, 12, 4, 2048, 1, 2048, 64, micro_batch_size=16, peer_steps=400, race_batch_size=32),
-        "w2048": Shape(2048, 6, 16, 4, 1792, 2, 4096, 32, micro_batch_size=8, peer_steps=400, race_batch_size=16),
+        "w768": Shape(768, 12, 6, 2, 1024, 1, 2048, 64, 32, 600, 32),
+        "w1536": Shape(1536, 8, 12, 4, 2048, 1, 2048, 64, 16, 400, 32),
+        "w2048": Shape(2048, 6, 16, 4, 1792, 2, 4096, 32, 8, 400, 16),
     },
 }
 # For trying the whole procedure quickly on any device. Its figures mean nothing.
-REHEARSAL = {"toy": Shape(64, 1, 2, 1, 32, 1, 64, batch_size=4, micro_batch_size=2, peer_steps=20, race_batch_size=4)}
+REHEARSAL = {"toy": Shape(64, 1, 2, 1, 32, 1, 64, 4, 2, 20, 4)}
 VOCAB_SIZES = {"cpu": 8192, "cuda": 32768}
