@@ -1,0 +1,27 @@
+"""Files of every released format must open, whole, for ever. Never write the folders `format_*` again."""
+
+import json
+import shutil
+
+import pytest
+
+import llm
+from llm.config.load import load_config
+from llm.data.shards import ShardSet
+from llm.train.loop import train
+from tests.support import CPU, ROOT, metrics, prose, stored
+
+
+def test_version_1(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "format_1", tmp_path / "copy"))
+    expected = json.loads((tmp_path / "copy" / "expected.json").read_text())
+
+    shards = ShardSet(tmp_path / "copy" / "shards")
+    assert sorted(stored(shards, "train") + stored(shards, "val")) == sorted(prose(i, 30) for i in range(12))
+    assert shards.tokenizer.encode_prompt("Document 3.\nThe river keeps") == expected["ids"]
+
+    logits = llm.load("run", "fp32", "cpu").logits([expected["ids"]])
+    assert logits[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-5)
+
+    train(load_config("run/config.yaml", ["train.stop_at_step=null"]), CPU)
+    assert [line["loss"] for line in metrics("run")[6:]] == pytest.approx(expected["next_losses"], rel=1e-5)
