@@ -38,7 +38,7 @@ def compile_function(function: Callable[..., Any], dynamic: bool = False) -> Cal
 
 
 def _within_budget(budget: float, forward: Callable[..., Any], *args: Any) -> Any:
-    with torch._functorch.config.patch(activation_memory_budget=budget):  # type: ignore[attr-defined]
+    with torch._functorch.config.patch(activation_memory_budget=budget):
         return forward(*args)
 
 
