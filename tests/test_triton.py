@@ -26,8 +26,8 @@ def test_it_compiles_for_sm_90(dtype):
 
     from llm.kernels.softmax_triton import BLOCK, NUM_WARPS, softmax_kernel
 
-    signature = {"logits": f"*{dtype}", "log_totals": "*fp32", "width": "i32", "BLOCK": "constexpr"}
-    source = ASTSource(softmax_kernel, signature, {"BLOCK": BLOCK})
+    signature = {"logits": f"*{dtype}", "log_totals": "*fp32", "width": "constexpr", "BLOCK": "constexpr"}
+    source = ASTSource(softmax_kernel, signature, {"width": 202048, "BLOCK": BLOCK})
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": NUM_WARPS})
     assert compiled.asm["cubin"] and "sm_90" in compiled.asm["ptx"]
 

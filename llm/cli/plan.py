@@ -72,10 +72,6 @@ def command(
         setting = Setting(
             device, gpus, given.model.vocab_size if given and given.model.vocab_size != AUTO else ASSUMED_VOCAB
         )
-    if not data:
-        log.info(
-            "No shards were read, so this assumes %d ids and unlimited text. Give them with --data.", setting.vocab_size
-        )
     if given:
         plan = Plan(resolve(given, setting), setting)
     else:
@@ -86,6 +82,10 @@ def command(
         plan = plan_budget(base, setting, hours, flops, dense)
         if setting.data_tokens and plan.tokens > 0.9 * MAX_PASSES * setting.data_tokens:
             log.info("The plan reads the data %d times, and may leave budget unused. More text would help.", MAX_PASSES)
+    if not data:
+        log.info(
+            "No shards were read, so this assumes %d ids and unlimited text. Give them with --data.", setting.vocab_size
+        )
     _report(plan, as_json)
     if write:
         _write(plan, write, keep_vocab=data is not None or bool(given and given.model.vocab_size != AUTO))

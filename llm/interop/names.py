@@ -65,7 +65,7 @@ def hf_config(config: ModelConfig, context_length: int) -> dict[str, Any]:
         "interleave_moe_layer_step": config.moe_every if config.num_experts else config.num_layers + 1,
         "no_rope_layers": [int(rope) for rope in uses_rope],  # despite its name, 1 means RoPE
         "layer_types": ["chunked_attention" if r and config.attention_chunk else "full_attention" for r in uses_rope],
-        "attention_chunk_size": config.attention_chunk,
+        "attention_chunk_size": config.attention_chunk or 2**30,  # some releases fail on null
         "use_qk_norm": config.qk_norm,
         "attn_temperature_tuning": config.temperature_scale > 0,
         "floor_scale": config.temperature_floor,

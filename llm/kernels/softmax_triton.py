@@ -9,7 +9,7 @@ BLOCK, NUM_WARPS = 4096, 8
 
 
 @triton.jit
-def softmax_kernel(logits: tl.tensor, log_totals: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
+def softmax_kernel(logits: tl.tensor, log_totals: tl.tensor, width: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row = logits + tl.program_id(0).to(tl.int64) * width
     top, total = -float("inf"), 0.0
     for start in range(0, width, BLOCK):
