@@ -58,6 +58,12 @@ def test_bf16_ranks_compute_like_one_bf16_process():
         assert relative_error(actual[name], grad) < 1e-4, name
 
 
+def test_compiled_ranks_train_like_one_plain_process():
+    changes = {"model.num_layers": 2, "model.moe_every": 1, "data.mask_documents": True}
+    actual = on_ranks(2, first_steps, changes | {"train.compile": True, "train.recompute": "selective"}, 3)[0]
+    assert_close(actual[1:3], first_steps(CPU, changes)[1:3], rtol=1e-4, atol=1e-6)
+
+
 def starved_experts(world, precision):
     """Rank 0 uses expert 0, rank 1 expert 1, only the last micro-batch expert 2, and nothing expert 3."""
     changes = {"model.num_experts": 4, "model.top_k": 1, "train.precision": precision, "train.batch_size": 4}
