@@ -16,6 +16,7 @@ from llm.files import user_path
 from llm.infer.decode import decode
 from llm.infer.sampling import Sampling
 from llm.model.decoder import Decoder
+from llm.parallel.device import supports
 from llm.parallel.world import DTYPES
 
 
@@ -30,7 +31,7 @@ class LanguageModel:
         if place.type == "cuda" and not torch.cuda.is_available():
             raise UserError(f"There is no GPU for device {device}. Leave the device out to use the CPU.")
         if dtype is None:
-            dtype = "bf16" if place.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
+            dtype = "bf16" if place.type == "cuda" and supports(place, "bf16") else "fp32"
         if dtype not in ("fp32", "bf16"):
             raise UserError(f"dtype is {dtype}; it must be fp32 or bf16.")
         checkpoint = Checkpoint.find(user_path(path))

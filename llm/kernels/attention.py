@@ -13,11 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from llm.plan.memory import BLOCKED_MAX_KEYS
+
 AttentionName = Literal["reference", "fused", "blocked"]
 
 FLEX_BLOCK = 128
 QUERY_BLOCK = 128
-BLOCKED_MAX_KEYS = 2048  # `blocked` keeps its probabilities for the backward pass, so it is for short contexts
 
 
 class Reach(NamedTuple):

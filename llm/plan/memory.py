@@ -7,6 +7,7 @@ from llm.plan.counts import embedding_params, total_params
 from llm.plan.hardware import Device
 
 GIB = 2**30
+BLOCKED_MAX_KEYS = 2048  # blocked attention keeps its probabilities for the backward pass, so it is for short contexts
 USABLE = 0.85  # the rest goes to the runtime, to fragmentation and to what the formulas miss
 
 
@@ -58,7 +59,7 @@ def _saved(config: RunConfig, device: Device, layer: int, recompute: Recompute) 
     hidden = (model.top_k + 1) * model.expert_dim if model.is_moe(layer) else model.ffn_dim
     routed = model.top_k * model.dim if model.is_moe(layer) else 0
     queries, keys = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
-    scores = 0 if device.is_gpu else model.num_heads * min(config.data.seq_len, 2048)
+    scores = 0 if device.is_gpu else model.num_heads * min(config.data.seq_len, BLOCKED_MAX_KEYS)
     results = 2 * model.dim + 2 * queries + 2 * keys + 2 * hidden + routed + scores
     if recompute == "selective":
         return results + routed
