@@ -29,6 +29,7 @@ OURS = ["ours-adamw", "ours-dense-adamw", "ours"]
 PEERS = ["qwen2-moe", "llama4", "llama4-eager"]
 GPU_ONLY = ["torchtitan", "liger", "liger-loss", "ours-fp8"]
 LADDER = 1.25  # the ratio between the lengths of our runs
+MOE_LENGTHS = (0.4, 2)  # in peers' runs
 SOURCE_BYTES = {"cpu": 30e6, "cuda": 200e6}
 
 
@@ -69,9 +70,10 @@ class Race:
     def to_a_loss(self, label: str, shape: Shape, peer: str) -> None:
         """Tune the peer, then find how long a finished run of ours must be to match its loss."""
         races = self.results["to_a_loss"]
-        start = races.get(f"{label}/llama", {"lr": float(f"{0.45 / shape.dim:.2g}"), "schedule": "wsd"})
-        best = {"steps": shape.peer_steps, "lr": start["lr"], "schedule": start["schedule"]}
-        best, target = self._tune(label, shape, peer, best)
+        first = next(iter(races), f"{label}/{peer}")  # this race chooses the schedule for the rest
+        schedules = ["wsd", "cosine"] if first == f"{label}/{peer}" else [races[first]["schedule"]]
+        lr = races.get(f"{label}/llama", {}).get("lr", float(f"{0.22 / shape.dim:.3g}"))
+        best, target = self._tune(label, shape, peer, lr, schedules)
         if math.isfinite(target):
             twin = "ours-dense" if peer == "llama" else "ours"
             seconds = {twin: self._seconds_to(target, label, shape, twin)}
@@ -79,18 +81,31 @@ class Race:
             races[f"{label}/{peer}"] = {**best, "val_loss": target, "seconds": seconds}
             self.save()
 
+    def moe_against_dense(self, label: str, shape: Shape) -> None:
+        """Our MoE's loss, and that of its dense twin when given the same wall time."""
+        for steps in (round(share * shape.peer_steps) for share in MOE_LENGTHS):
+            moe, dense = (self.trial(label, shape, "ours", steps=steps), self._rung(label, shape, "ours-dense", 0))
+            if "seconds" in moe and "seconds" in dense:
+                dense_steps = round(_rung_steps(shape, 0) * moe["seconds"] / dense["seconds"])
+                dense = self.trial(label, shape, "ours-dense", steps=dense_steps)
+                self.results.setdefault("moe_against_dense", {})[f"{label}/{steps}"] = {"moe": moe, "dense": dense}
+                self.save()
+
     def save(self) -> None:
         self.results["ratios"] = ratios(self.results)
         replace_text(self._path, json.dumps(self.results, indent=1) + "\n")
 
-    def _tune(self, label: str, shape: Shape, peer: str, best: dict[str, Any]) -> tuple[dict[str, Any], float]:
-        """Walk the rate by factors of two until both neighbours are worse. The dense peer also tries a cosine."""
+    def _tune(
+        self, label: str, shape: Shape, peer: str, lr: float, schedules: list[str]
+    ) -> tuple[dict[str, Any], float]:
+        """Walk the rate by factors of two until both neighbours, and the other schedules, are worse."""
+        best: dict[str, Any] = {"steps": shape.peer_steps, "lr": lr, "schedule": schedules[0]}
 
         def loss(options: dict[str, Any]) -> float:
             return self.trial(label, shape, peer, **options).get("val_loss", math.inf)
 
         while loss(best) < math.inf:
-            changes = [{"lr": best["lr"] * 2}, {"lr": best["lr"] / 2}] + [{"schedule": "cosine"}] * (peer == "llama")
+            changes = [{"lr": best["lr"] * 2}, {"lr": best["lr"] / 2}] + [{"schedule": s} for s in schedules]
             if not (better := next((best | change for change in changes if loss(best | change) < loss(best)), None)):
                 break
             best = better
@@ -100,8 +115,7 @@ class Race:
         """Interpolated, in log time, between two finished runs whose losses lie on either side of the target."""
 
         def rung(index: int) -> tuple[float, float]:
-            steps = max(2, round(0.4 * shape.peer_steps * LADDER**index))
-            result = self.trial(label, shape, name, steps=steps)
+            result = self._rung(label, shape, name, index)
             return result.get("seconds", math.inf), result.get("val_loss", math.inf)
 
         index = 0
@@ -115,6 +129,9 @@ class Race:
                 return long * (short / long) ** ((target - below) / (above - below))
         return None
 
+    def _rung(self, label: str, shape: Shape, name: str, index: int) -> dict[str, Any]:
+        return self.trial(label, shape, name, steps=_rung_steps(shape, index))
+
     def _run(self, request: dict[str, Any]) -> dict[str, Any]:
         command = [sys.executable, "-m", "benchmarks.trial", json.dumps(request)]
         # A CPU compiles a kernel for each row count that an expert meets. With this, a peer keeps them all.
@@ -127,6 +144,10 @@ class Race:
         if done.returncode:
             return {"error": done.stderr.strip()[-1500:] or f"exit status {done.returncode}"}
         return json.loads(done.stdout.splitlines()[-1])
+
+
+def _rung_steps(shape: Shape, index: int) -> int:
+    return max(2, round(0.4 * shape.peer_steps * LADDER**index))
 
 
 def _micro(shape: Shape, divisor: int) -> Shape:
@@ -158,7 +179,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/race"))
     parser.add_argument("--data", type=Path, help="shards; by default, the installed packages' source code")
-    parser.add_argument("--part", choices=["speed", "loss"], help="only this part")
+    parser.add_argument("--part", choices=["speed", "loss", "moe"], help="only this part")
     parser.add_argument("--shapes", help="only these, separated by commas")
     parser.add_argument("--minutes", type=float, default=math.inf, help="stop after this long")
     parser.add_argument("--rehearse", action="store_true", help="try every contestant on a toy shape")
@@ -172,14 +193,16 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     sizes = (512, 1e6) if args.rehearse else (VOCAB_SIZES[kind], SOURCE_BYTES[kind])
     race = Race(args.out, args.data or installed_source(args.out / "shards", *sizes), machine, deadline)
+    raced = {label: shape for label, shape in shapes.items() if shape.peer_steps}
     try:
-        for label, shape in shapes.items() if args.part != "loss" else ():
+        for label, shape in shapes.items() if args.part in (None, "speed") else ():
             for name in OURS + PEERS + (GPU_ONLY if kind == "cuda" or args.rehearse else []):
                 race.speed(label, shape, name)
-        for peer in ("llama", "qwen2-moe") if args.part != "speed" else ():
-            for label, shape in shapes.items():
-                if shape.peer_steps:
-                    race.to_a_loss(label, shape, peer)
+        for peer in ("llama", "qwen2-moe") if args.part in (None, "loss") else ():
+            for label, shape in raced.items():
+                race.to_a_loss(label, shape, peer)
+        for label, shape in raced.items() if args.part in (None, "moe") else ():
+            race.moe_against_dense(label, shape)
     except OutOfTime:
         print("Out of time. Run the same command again to continue.")
     race.save()

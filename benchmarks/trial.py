@@ -22,7 +22,7 @@ from llm.plan.counts import flops_per_token
 from llm.plan.recipe import resolve
 from llm.train.setup import local_setting
 
-COMPILING_STEPS = 1  # after the first
+STRETCH = 4  # expert updates
 WARMUP_STEPS = 12  # compilation, and on a CPU the matmul kernels for the experts' changing row counts
 TIMED_STEPS = 16
 TIMED_SECONDS = 10  # a slow contestant is given fewer steps
@@ -59,23 +59,20 @@ def trial(
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    result = {"first_step_seconds": step()}
+    result, period = {"first_step_seconds": step()}, config.optim.expert_every
     if steps:
-        # Compilation is left out: the first steps count as much as the median of the others.
-        times = [step() for _ in range(steps - 1)][COMPILING_STEPS:] or [math.nan]
-        seconds = sum(times) + (steps - len(times)) * statistics.median(times)
+        # The median leaves out compilation, and moments when the machine was busy.
+        seconds = steps * _typical([step() for _ in range(steps - 1)], STRETCH * period)
         batches = list(loader.validation(shards.val))
         with torch.compiler.set_stance("force_eager"):
             loss = engine.eval_step(batches) / sum(int((batch.targets_BT != IGNORE).sum()) for batch in batches)
         return result | {"val_loss": loss if math.isfinite(loss) else 1e9, "seconds": seconds}
-    period = config.optim.expert_every
     _repeat(step, WARMUP_STEPS, 1)
     # A CPU compiles a matmul kernel for each new row count of an expert, which costs a long run little and a short one
     # much. So there one batch is repeated at a rate of zero: the same work and real routing, with every kernel built.
     timed = partial(step, frozen=world.device.type == "cpu")
     timed()
-    times = _repeat(timed, TIMED_STEPS, period)
-    seconds = statistics.median(statistics.mean(times[i : i + period]) for i in range(0, len(times), period))
+    seconds = _typical(_repeat(timed, TIMED_STEPS, period), period)
     speed = config.tokens_per_step / seconds
     return result | {
         "step_seconds": seconds,
@@ -83,6 +80,11 @@ def trial(
         "mfu": speed * flops_per_token(config.model, shape.seq_len) / setting.device.tflops / 1e12,
         "memory_gib": _memory(engine, step, world) / 2**30,
     }
+
+
+def _typical(times: list[float], stretch: int) -> float:
+    """The median over stretches of steps, each of which holds the same number of expert updates."""
+    return statistics.median(statistics.mean(times[i : i + stretch]) for i in range(0, len(times), stretch))
 
 
 def _repeat(step: Callable[[], float], count: int, multiple: int) -> list[float]:
