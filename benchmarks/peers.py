@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from llm.config.schema import RunConfig
 from llm.data.batches import Batch
-from llm.engine.fsdp import squared_norm, to_device
-from llm.engine.protocol import StepResult
+from llm.engine.base import StepResult, squared_norm, to_device
 from llm.interop.names import hf_config
 from llm.parallel.weights import LocalWeights
 from llm.parallel.world import DTYPES, World
+from llm.parallel.zero import connect_deepspeed
+from llm.plan.counts import total_params
 
 # (tokens, targets) -> the summed cross-entropy, and any loss that training adds to its mean
 Forward = Callable[[Tensor, Tensor], tuple[Tensor, Tensor | float]]
@@ -29,11 +30,7 @@ class Peer:
         with world.device:
             self.model, self._forward = BUILDERS[name](config)
         initial = {key: param.detach() for key, param in self.model.named_parameters()}
-        buffers = dict(self.model.named_buffers(remove_duplicate=False))
         self.weights = LocalWeights(self.model, DTYPES[config.train.precision], world.device)
-        for key, buffer in buffers.items():  # RoPE tables keep their values and their precision
-            owner, _, attribute = key.rpartition(".")
-            setattr(self.model.get_submodule(owner), attribute, buffer)
         self._masters = {key: piece.local.copy_(initial[key]) for key, piece in self.weights.pieces().items()}
         self.weights.publish()
         groups = [
@@ -47,11 +44,11 @@ class Peer:
     def train_step(self, micro_batches: Sequence[Batch], lr: float) -> StepResult:
         loss = torch.zeros((), device=self._device)
         for batch in micro_batches:
-            total, extra = self._forward(*to_device(batch, self._device))
+            total, extra = self._forward(*to_device(batch, self._device).values())
             mean = total / batch.targets_BT.size / len(micro_batches)
             (mean + extra / len(micro_batches)).backward()
             loss += mean.detach()
-        grads = self.weights.take_grads()
+        grads = self.weights.spend_grads(lambda grads: grads)
         for key, master in self._masters.items():
             master.grad = grads.pop(key).float()
         norm = squared_norm(master.grad for master in self._masters.values()).sqrt()
@@ -70,7 +67,50 @@ class Peer:
 
     @torch.no_grad()
     def eval_step(self, micro_batches: Iterable[Batch]) -> float:
-        return sum(self._forward(*to_device(batch, self._device))[0].item() for batch in micro_batches)
+        return sum(self._forward(*to_device(batch, self._device).values())[0].item() for batch in micro_batches)
+
+
+class ShardedPeer(nn.Module):
+    """Qwen2-MoE on several ranks, under plain FSDP2 or plain DeepSpeed as their manuals set them up."""
+
+    def __init__(self, config: RunConfig, world: World) -> None:
+        super().__init__()
+        torch.manual_seed(config.seed)
+        with world.device:
+            self.model, self.forward = _qwen2_moe(config)
+        self._device, self._zero, layers = world.device, None, list(self.model.model.layers)
+        for layer in layers:  # compiled inside the hooks that gather weights, which would break the graph
+            layer._compiled_call_impl, layer.forward = None, torch.compile(layer.forward, dynamic=False)
+        if config.parallel.engine == "fsdp":
+            from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+            for unit in (*layers, self):
+                fully_shard(unit, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32, None, False))
+        self._optimizer = torch.optim.AdamW(self.parameters(), betas=(0.9, 0.95), fused=True)
+        if config.parallel.engine != "fsdp":
+            deepspeed, stage = connect_deepspeed(world), int(config.parallel.engine[-1])
+            if stage == 3:
+                deepspeed.utils.set_z3_leaf_modules(self, [type(layers[0])])
+                deepspeed.zero.register_external_parameter(self, self.model.lm_head.weight)
+            settings = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "gradient_clipping": 1.0}
+            settings["zero_optimization"] = {"stage": stage, "reduce_bucket_size": total_params(config.model)}
+            self.__dict__["_zero"] = deepspeed.initialize(model=self, optimizer=self._optimizer, config=settings)[0]
+
+    def train_step(self, micro_batches: Sequence[Batch], lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        for batch in micro_batches:
+            if self._zero:
+                self._zero.set_gradient_accumulation_boundary(batch is micro_batches[-1])
+            total, extra = (self._zero or self)(*to_device(batch, self._device).values())
+            loss = (total / batch.targets_BT.size + extra) / len(micro_batches)
+            self._zero.backward(loss) if self._zero else loss.backward()
+        if self._zero:
+            self._zero.step()
+        else:
+            nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ from llm.prep.sources import Corpus
 OURS = ["ours-adamw", "ours-dense-adamw", "ours"]
 PEERS = ["qwen2-moe", "llama4", "llama4-eager"]
 GPU_ONLY = ["torchtitan", "liger", "liger-loss", "ours-fp8"]
+ENGINES, SHARDED = ["fsdp", "zero1", "zero2", "zero3"], ["ours-adamw", "qwen2-moe"]
 LADDER = 1.25  # the ratio between the lengths of our runs
 MOE_LENGTHS = (0.4, 2)  # in peers' runs
 SOURCE_BYTES = {"cpu": 30e6, "cuda": 200e6}
@@ -66,6 +67,14 @@ class Race:
         small = _micro(shape, 4) if shape.micro_batch_size * shape.seq_len >= 16384 else shape
         for option in [shape] if name.startswith("ours") else [small] if "llama4" in name else [shape, small]:
             self.trial(label, option, name)
+
+    def on_ranks(self, label: str, shape: Shape, ranks: int) -> None:
+        """Each of our engines against the fastest MoE peer under the same library."""
+        for engine in ENGINES:
+            ours, peer = (self.trial(label, shape, name, engine_name=engine, ranks=ranks) for name in SHARDED)
+            if "step_seconds" in ours and "step_seconds" in peer:
+                ratio = peer["step_seconds"] / ours["step_seconds"]
+                self.results.setdefault("on_ranks", {})[f"{label}/{ranks} ranks, {engine}, over {SHARDED[1]}"] = ratio
 
     def to_a_loss(self, label: str, shape: Shape, peer: str) -> None:
         """Tune the peer, then find how long a finished run of ours must be to match its loss."""
@@ -133,7 +142,15 @@ class Race:
         return self.trial(label, shape, name, steps=_rung_steps(shape, index))
 
     def _run(self, request: dict[str, Any]) -> dict[str, Any]:
-        command = [sys.executable, "-m", "benchmarks.trial", json.dumps(request)]
+        ranks = request.pop("ranks", None)
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={ranks}",
+        ]
+        command = [sys.executable, *(launcher if ranks else []), "-m", "benchmarks.trial", json.dumps(request)]
         # A CPU compiles a kernel for each row count that an expert meets. With this, a peer keeps them all.
         env = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8192"} if not request["name"].startswith("ours") else {}
         try:
@@ -179,7 +196,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/race"))
     parser.add_argument("--data", type=Path, help="shards; by default, the installed packages' source code")
-    parser.add_argument("--part", choices=["speed", "loss", "moe"], help="only this part")
+    parser.add_argument("--part", choices=["speed", "ranks", "loss", "moe"], help="only this part")
+    parser.add_argument("--ranks", type=int, default=2, help="for the part `ranks`, which runs only when named")
     parser.add_argument("--shapes", help="only these, separated by commas")
     parser.add_argument("--minutes", type=float, default=math.inf, help="stop after this long")
     parser.add_argument("--rehearse", action="store_true", help="try every contestant on a toy shape")
@@ -198,6 +216,8 @@ def main() -> None:
         for label, shape in shapes.items() if args.part in (None, "speed") else ():
             for name in OURS + PEERS + (GPU_ONLY if kind == "cuda" or args.rehearse else []):
                 race.speed(label, shape, name)
+        for label, shape in raced.items() if args.part == "ranks" else ():
+            race.on_ranks(label, shape, args.ranks)
         for peer in ("llama", "qwen2-moe") if args.part in (None, "loss") else ():
             for label, shape in raced.items():
                 race.to_a_loss(label, shape, peer)

@@ -32,6 +32,12 @@ def ratios(results: dict[str, Any]) -> dict[str, dict[str, float]]:
         (label, peer), seconds = key.split("/"), race["seconds"]
         sooner = {f"{name} sooner than {peer}": seconds[peer] / s for name, s in seconds.items() if s and name != peer}
         table[label] = table.get(label, {}) | sooner
+    for key, ratio in results.get("on_ranks", {}).items():
+        label, name = key.split("/")
+        table.setdefault(label, {})[name] = ratio
+    for key, pair in results.get("moe_against_dense", {}).items():
+        (label, steps), gain = key.split("/"), pair["dense"]["val_loss"] - pair["moe"]["val_loss"]
+        table.setdefault(label, {})[f"loss of dense less that of MoE, in the time of {steps} MoE steps"] = gain
     return {label: {name: round(value, 2) for name, value in row.items()} for label, row in table.items()}
 
 

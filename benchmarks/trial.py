@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.peers import Peer
+from benchmarks.peers import Peer, ShardedPeer
 from benchmarks.shapes import Shape
 from llm.data.batches import IGNORE, Loader
 from llm.data.shards import ShardSet
-from llm.engine.fsdp import FsdpEngine
+from llm.engine import Engine, build_engine
 from llm.optim.schedule import Schedule
 from llm.parallel.world import World
 from llm.plan.counts import flops_per_token
@@ -30,11 +30,18 @@ NOMINAL_STEPS = 200  # the run whose first steps are timed
 
 
 def trial(
-    name: str, shape: Shape, data: str, steps: int | None = None, lr: float | None = None, schedule: str = "wsd"
+    world: World,
+    name: str,
+    shape: Shape,
+    data: str,
+    steps: int | None = None,
+    lr: float | None = None,
+    schedule: str = "wsd",
+    engine_name: str = "fsdp",
 ) -> dict[str, object]:
     """Given `steps`, the validation loss of a finished run. Otherwise speed and memory."""
-    world, shards, ours = World.detect(), ShardSet(Path(data)), name.startswith("ours")
-    settings: dict[str, object] = {"train.steps": steps or NOMINAL_STEPS}
+    shards, ours = ShardSet(Path(data)), name.startswith("ours")
+    settings: dict[str, object] = {"train.steps": steps or NOMINAL_STEPS, "parallel.engine": engine_name}
     if steps:
         settings["train.batch_size"] = shape.race_batch_size
     settings["train.compile"] = "eager" not in name
@@ -47,8 +54,16 @@ def trial(
         settings["train.precision"] = "fp8"
     setting = local_setting(world, shards.tokenizer.vocab_size, shards.train.num_tokens)
     config = resolve(shape.config(data, "dense" in name or name == "llama", settings), setting)
-    engine = FsdpEngine(config, world) if ours else Peer(name, config, world)
-    loader, rates = Loader(config, 0, 1), Schedule(config.optim, config.train.steps)
+    if world.size > 1:
+        world.connect()
+    engine = (
+        build_engine(config, world)
+        if ours
+        else Peer(name, config, world)
+        if world.size == 1
+        else ShardedPeer(config, world)
+    )
+    loader, rates = Loader(config, world.rank, world.size), Schedule(config.optim, config.train.steps)
     numbered = enumerate(loader.train_steps(shards.train, 1), 1)
 
     def step(frozen: bool = False) -> float:
@@ -57,7 +72,7 @@ def trial(
         engine.train_step(batches, rates.lr(number, 0))  # the rate of step 0 is 0
         if world.device.type == "cuda":
             torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return world.from_main(time.perf_counter() - start)
 
     result, period = {"first_step_seconds": step()}, config.optim.expert_every
     if steps:
@@ -74,6 +89,8 @@ def trial(
     timed()
     seconds = _typical(_repeat(timed, TIMED_STEPS, period), period)
     speed = config.tokens_per_step / seconds
+    if world.size > 1:
+        return result | {"step_seconds": seconds}
     return result | {
         "step_seconds": seconds,
         "tokens_per_s": speed,
@@ -94,7 +111,7 @@ def _repeat(step: Callable[[], float], count: int, multiple: int) -> list[float]
     return times
 
 
-def _memory(engine: FsdpEngine | Peer, step: Callable[[], float], world: World) -> int:
+def _memory(engine: Engine | Peer, step: Callable[[], float], world: World) -> int:
     """The peak of live tensors in a step, beyond FP32 weights and optimizer moments."""
     if world.device.type == "cuda":
         before = torch.cuda.memory_allocated()
@@ -113,5 +130,8 @@ def _memory(engine: FsdpEngine | Peer, step: Callable[[], float], world: World) 
 
 
 if __name__ == "__main__":
-    request = json.loads(sys.argv[1])
-    print(json.dumps(trial(**request | {"shape": Shape(**request["shape"])})))
+    request, here = json.loads(sys.argv[1]), World.detect()
+    outcome = trial(here, **request | {"shape": Shape(**request["shape"])})
+    if here.is_main:
+        print(json.dumps(outcome))
+    here.leave()

@@ -13,3 +13,5 @@ model:
 data:
   seq_len: 8192
   mask_documents: true
+parallel:
+  expert: max

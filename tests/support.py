@@ -8,15 +8,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
 from llm.config.load import build_config, merge
 from llm.data.batches import Batch
-from llm.engine.fsdp import FsdpEngine
+from llm.engine import build_engine
 from llm.model.decoder import Decoder
 from llm.parallel.world import World
 from llm.plan.hardware import Device
@@ -62,6 +64,11 @@ def given(changes=None):
     return build_config(merge(SETTINGS, changes or {}))
 
 
+def parallel(layout):
+    """Settings from a text such as "tensor=2 expert=2"."""
+    return {f"parallel.{key}": value for key, value in (setting.split("=") for setting in layout.split())}
+
+
 def resolved(changes=None, num_ranks=1):
     return resolve(given(changes), Setting(DEVICE, num_ranks, VOCAB))
 
@@ -82,36 +89,50 @@ def random_batch(rows=6, length=37, seed=0, documents=False):
     return Batch(ids[:, :-1].copy(), ids[:, 1:].copy(), np.arange(length) - starts if documents else None)
 
 
-def share(batch, world, micro_size=None):
+def share(batch, world, micro_size=None, grid=None):
     """One rank's micro-batches of a global batch."""
-    rows = len(batch.tokens_BT) // world.size
-    first, size = world.rank * rows, micro_size or rows
+    rank, num_ranks = (grid.data_rank(world.rank), grid.data) if grid else (world.rank, world.size)
+    rows = len(batch.tokens_BT) // num_ranks
+    first, size = rank * rows, micro_size or rows
     parts = [slice(start, min(start + size, first + rows)) for start in range(first, first + rows, size)]
     return [Batch(*(None if array is None else array[part] for array in batch)) for part in parts]
 
 
 def whole(pieces, world):
-    """Gather every rank's pieces into whole tensors on the CPU."""
-    tensors = {name: torch.full(piece.shape, torch.nan, dtype=torch.float32) for name, piece in pieces.items()}
-    for theirs in world.gather({name: (piece.offset, piece.local.cpu().clone()) for name, piece in pieces.items()}):
-        for name, (offset, local) in theirs.items():
-            tensors[name][tuple(slice(at, at + size) for at, size in zip(offset, local.shape, strict=True))] = local
+    """Gather every rank's pieces into whole tensors on the CPU. Each value has one original, and copies equal it."""
+    own = [(name, p.shape, at, box.cpu().clone(), p.is_copy) for name, p in pieces.items() for at, box in p.boxes()]
+    tensors = {}
+    for name, shape, offset, box, is_copy in sorted(chain(*world.gather(own)), key=lambda entry: entry[-1]):
+        tensor = tensors.setdefault(name, torch.full(shape, torch.nan, dtype=torch.float32))
+        place = tensor[tuple(slice(at, at + size) for at, size in zip(offset, box.shape, strict=True))]
+        assert torch.equal(place, box.float()) if is_copy else place.isnan().all(), name
+        place[...] = box
     return tensors
 
 
+def fill_pieces(pieces, values):
+    """`values(name, shape)` gives a whole tensor, or None to leave it."""
+    for name, piece in pieces.items():
+        if (tensor := values(name, piece.shape)) is not None:
+            for offset, box in piece.boxes():
+                box.copy_(tensor[tuple(slice(at, at + size) for at, size in zip(offset, box.shape, strict=True))])
+
+
+def set_weights(engine, values):
+    fill_pieces(engine.weights.pieces(), values)
+    engine.weights.publish()
+
+
 def gradients(engine, micro_batches, world=CPU):
-    loss, _ = engine.accumulate(micro_batches)
-    grads = engine.weights.take_grads()
-    pieces = {
-        name: piece._replace(local=grads[name].float() / engine.loss_scale.value)
-        for name, piece in engine.weights.pieces().items()
-    }
-    return {"loss": world.sum(loss).cpu(), **whole(pieces, world)}
+    tally = engine.accumulate(micro_batches)
+    grads = engine.weights.spend_grads(lambda grads: {name: grad.float() / tally.scale for name, grad in grads.items()})
+    pieces = {name: piece._replace(local=grads[name]) for name, piece in engine.weights.pieces().items()}
+    return {"loss": (world.sum(tally.nats) / tally.num_targets).float().cpu(), **whole(pieces, world)}
 
 
 def engine_for(changes=None, world=CPU):
     """Its expert loads are uneven, as after a step, so that the balancing loss has a gradient."""
-    engine = FsdpEngine(resolved(changes, world.size), world)
+    engine = build_engine(resolved(changes, world.size), world)
     uneven = torch.arange(1.0, engine.loads_LE.shape[1] + 1)
     engine.loads_LE[:] = uneven / uneven.sum()
     return engine
@@ -142,6 +163,19 @@ def metrics(run):
     return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
 
 
+def assert_same_curve(run, reference):
+    for actual, expected in zip(metrics(run), metrics(reference), strict=True):
+        for key in ("step", "tokens", "lr", "loss", "grad_norm", "val_loss", "val_bpb"):
+            assert actual.get(key, 0) == pytest.approx(expected.get(key, 0), rel=1e-4), (expected["step"], key)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
 def run_llm(*args, ranks=1, cwd=None, gpu=False):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     command = [sys.executable, *(launcher if ranks > 1 else []), "-m", "llm", *map(str, args)]
@@ -152,7 +186,7 @@ def run_llm(*args, ranks=1, cwd=None, gpu=False):
 def on_ranks(size, function, *args, device="cpu"):
     """Call function(world, *args) on each rank, and return their results. A hang is a failure."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support", "torch.distributed.fsdp", "torch._dynamo"])
+    context.set_forkserver_preload(["tests.support", "torch.distributed.fsdp", "torch._dynamo", "llm.parallel.fsdp"])
     with tempfile.TemporaryDirectory() as folder:
         ranks = [context.Process(target=_rank, args=(i, size, folder, device, function, args)) for i in range(size)]
         for rank in ranks:

@@ -51,7 +51,7 @@ def test_a_length_on_the_command_line_replaces_the_files(tmp_path):
         ("train.batch_size=10", "Use 8 or 12"),
         ("data.seq_len=1M", "too few for one sequence"),
         ("optim.schedule=cosine optim.decay_fraction=0.2", "belongs to optim.schedule=wsd"),
-        ("parallel.tensor=2", "Only 1"),
+        ("parallel.expert=most", "or max"),
         ("log.wandb=x", "Only null"),
     ],
 )

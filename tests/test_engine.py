@@ -28,7 +28,7 @@ def uneven_batch(documents=False):
 def plain_gradients(changes, batch):
     """The engine's starting weights, under reference kernels and autograd alone."""
     engine = engine_for(changes | {"train.precision": "fp32", "train.compile": False})
-    model = Decoder(engine.model.config, Kernels(dispatch=experts.reference))
+    model = Decoder(engine.stages[0].model.config, Kernels(dispatch=experts.reference))
     model.load_state_dict(whole(engine.weights.pieces(), CPU))
     total, stats = model(*(torch.from_numpy(array) for array in batch if array is not None))
     loss = total / (batch.targets_BT != IGNORE).sum()
@@ -69,7 +69,7 @@ def test_recomputation_keeps_less():
         engine = engine_for({"train.recompute": recompute, "model.num_layers": 8})
         batch = random_batch(6, 128)
         with torch.profiler.profile(profile_memory=True) as profile:
-            kept = engine.model(torch.from_numpy(batch.tokens_BT), torch.from_numpy(batch.targets_BT))
+            kept = engine.stages[0].model(torch.from_numpy(batch.tokens_BT), torch.from_numpy(batch.targets_BT))
         assert kept[0].requires_grad
         return sum(event.self_cpu_memory_usage for event in profile.events())
 
@@ -79,7 +79,7 @@ def test_recomputation_keeps_less():
 
 def test_a_step_does_not_read_tensors_on_the_host():
     """On the meta device there are no values, so any `.item()` or data-dependent shape raises."""
-    kernels = engine_for().model.kernels
+    kernels = engine_for().stages[0].model.kernels
     with torch.device("meta"):
         model = Decoder(resolved().model, kernels).bfloat16()
         ids = torch.zeros(2, 37, dtype=torch.long)
@@ -96,7 +96,7 @@ def test_the_gpu_is_never_waited_for_inside_a_step(documents):
     engine.train_step(batches, 0.01)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss, _ = engine.accumulate(batches)
+        loss = engine.accumulate(batches).nats
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
@@ -107,9 +107,11 @@ def test_nothing_is_left_uninitialised(tied, request):
     torch.use_deterministic_algorithms(True)  # which fills all new memory with NaN
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     engine = FsdpEngine(resolved({"model.tie_embeddings": tied}), CPU)
-    assert not list(engine.model.buffers())
-    assert all(param.isfinite().all() for param in engine.model.parameters())
-    matrices = [m for p in engine.model.parameters() if p.ndim > 1 for m in p.detach().view(-1, *p.shape[-2:])]
+    assert not list(engine.stages[0].model.buffers())
+    assert all(param.isfinite().all() for param in engine.stages[0].model.parameters())
+    matrices = [
+        m for p in engine.stages[0].model.parameters() if p.ndim > 1 for m in p.detach().view(-1, *p.shape[-2:])
+    ]
     assert len({matrix[0, 0].item() for matrix in matrices}) == len(matrices)
     assert engine.train_step([random_batch()], 0.01).loss == pytest.approx(math.log(VOCAB), rel=0.05)
 
@@ -118,7 +120,7 @@ def test_bf16_training_keeps_fp32_weights_and_state():
     engine = engine_for({"train.precision": "bf16"})
     for step in range(20):
         engine.train_step([random_batch(seed=step)], 1e-4)
-    assert {param.dtype for param in engine.model.parameters()} == {torch.bfloat16}
+    assert {param.dtype for param in engine.stages[0].model.parameters()} == {torch.bfloat16}
     pieces = {name: piece.local for group in engine.state().values() for name, piece in group.items()}
     assert {tensor.dtype for tensor in pieces.values() if tensor.is_floating_point()} == {torch.float32}
     assert all((pieces[name] != 1).any() for name in engine.weights.pieces() if "norm" in name)
@@ -127,8 +129,8 @@ def test_bf16_training_keeps_fp32_weights_and_state():
 def test_bf16_gradients_are_summed_in_fp32():
     engine = engine_for({"train.precision": "bf16"})
     for size in [1.0] + [2**-9] * 256:
-        (size * sum(param.sum() for param in engine.model.parameters())).backward()
-    assert all((grad == 1.5).all() for grad in engine.weights.take_grads().values())
+        (size * sum(param.sum() for param in engine.stages[0].model.parameters())).backward()
+    assert all((grad == 1.5).all() for grad in engine.weights.spend_grads(dict).values())
 
 
 def test_a_batch_without_targets_is_not_nan():

@@ -94,7 +94,7 @@ def test_experts(count, top_k, used, steps, dtype, device, monkeypatch):
     inputs = [torch.randn(count, 24), torch.rand(count, top_k), torch.randn(5, 80, 24) / 5, torch.randn(5, 24, 40) / 6]
 
     def routed(dispatch):
-        return lambda x, scores, gate_up, down: dispatch(x, experts.Routing(chosen, scores, counts), gate_up, down)
+        return lambda x, scores, *weights: dispatch(x, experts.Routing(chosen, scores, counts), *weights, torch.sin)
 
     assert_same(routed(experts.grouped), routed(experts.reference), inputs, dtype, device)
 
@@ -115,7 +115,7 @@ def test_the_bf16_loss_is_summed_in_fp32_and_holds_one_chunk():
     hidden, head = torch.randn(8192, 8).bfloat16().requires_grad_(), (torch.randn(1000, 8) / 3).bfloat16()
     targets = torch.randint(1000, (8192,))
     with torch.profiler.profile(profile_memory=True) as profile:
-        total = loss.ChunkedLoss(chunk_tokens=128)(hidden, head, targets)
+        total = loss.ChunkedLoss("plain", 128)(hidden, head, targets)
         total.backward()
     assert_close(total, loss.reference(hidden.float(), head.float(), targets), rtol=1e-4, atol=0)
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 8192 * 1000 / 8

@@ -17,7 +17,7 @@ from tests.test_engine import DEVICES
 @pytest.mark.parametrize("shape", [(24, 80), (80, 24)])
 @pytest.mark.parametrize("wide", [1, 1024])
 def test_orthogonalize_is_close_to_the_svd(shape, dtype, wide, monkeypatch):
-    monkeypatch.setattr(muon, "MUON_WIDE", wide)
+    monkeypatch.setattr(muon, "muon_iterations", lambda side: 4 + (side >= wide))
     torch.manual_seed(0)
     rank_one = torch.randn(50, shape[0], 1) * torch.randn(50, 1, shape[1])  # the largest singular value there can be
     assert torch.linalg.matrix_norm(orthogonalize(rank_one.to(dtype), dtype).float(), 2).max() < 1.3
@@ -41,7 +41,8 @@ def test_clipped_adamw_equals_torchs():
     engine = engine_for({"optim.name": "adamw", "optim.clip": 0.05, "optim.weight_decay": 0.0})
     params = whole(engine.weights.pieces(), CPU)
     groups = [
-        {"params": [p], "lr": 0.01 * optimizer.LR_FACTORS["adamw"][role_of(name, False)]} for name, p in params.items()
+        {"params": [p], "lr": 0.01 * optimizer.ADAMW_LR_FACTORS["adamw"][role_of(name, False)]}
+        for name, p in params.items()
     ]
     theirs = torch.optim.AdamW(groups, betas=updates.BETAS, eps=updates.EPS, weight_decay=0)
     for step in range(3):
@@ -99,7 +100,9 @@ def test_compiled_updates_equal_plain_ones(device):
             grads = {name: torch.randn(piece.shape, generator=generator).to(device) for name, piece in pieces.items()}
             with torch.compiler.set_stance("fail_on_recompile" if step == 2 else "default"):
                 engine.optimizer.step(grads, 0.001 * (step + 1), 0.5**step)
-        assert all(torch.equal(p, pieces[name].local.bfloat16()) for name, p in engine.model.named_parameters())
+        assert all(
+            torch.equal(p, pieces[name].local.bfloat16()) for name, p in engine.stages[0].model.named_parameters()
+        )
         states.append((whole(pieces, CPU), whole(engine.optimizer.state, CPU)))
     assert_close(states[0][0], states[1][0], rtol=0, atol=3e-4)  # BF16's Newton-Schulz magnifies the last bit
     assert_close(states[0][1], states[1][1])

@@ -44,7 +44,7 @@ def test_two_ranks_compute_like_one(precision):
 
 
 def test_fp8_leaves_the_head_and_narrow_layers_alone():
-    model = engine_for(ALIGNED | {"train.precision": "fp8", "model.dim": 96}).model
+    model = engine_for(ALIGNED | {"train.precision": "fp8", "model.dim": 96}).stages[0].model
     converted = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, Fp8Linear)}
     assert converted == {"query", "output", "gate", "up", "down"}
     with pytest.raises(UserError, match=r"multiples of 16, and data\.seq_len is 37"):

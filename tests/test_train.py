@@ -111,8 +111,8 @@ def test_lasting_nans_end_the_run_and_spare_its_checkpoint(run, tmp_path, monkey
     accumulate = FsdpEngine.accumulate
 
     def poisoned(engine, batches):
-        if engine.optimizer.state["updates"].local == 3:
-            engine.model.norm.weight.data.fill_(torch.nan)
+        if engine.optimizer.count == 3:
+            engine.stages[0].model.norm.weight.data.fill_(torch.nan)
         return accumulate(engine, batches)
 
     monkeypatch.setattr(FsdpEngine, "accumulate", poisoned)

@@ -18,15 +18,19 @@ from llm.parallel.pieces import Piece
 
 
 def write_tensors(folder: Path, group: str, pieces: Mapping[str, Piece], rank: int) -> list[File]:
-    """Write what this rank alone holds; rank 0 also writes what all ranks hold."""
-    own = {name: p for name, p in pieces.items() if p.local.numel() and (p.dim is not None or rank == 0)}
-    if not own:
-        return []
-    path = folder / f"{group}-{rank:05d}.safetensors"
-    save_tensors({name: piece.local for name, piece in own.items()}, path)
-    flush(path)
-    boxes = {name: (list(piece.offset), list(piece.local.shape)) for name, piece in own.items()}
-    return [File(name=path.name, bytes=path.stat().st_size, sha256=sha256(path), group=group, boxes=boxes)]
+    """A file holds one box of each tensor, so flat pieces take a few files."""
+    by_file: dict[int, dict[str, tuple[tuple[int, ...], Tensor]]] = defaultdict(dict)
+    for name, piece in pieces.items():
+        for index, box in enumerate(() if piece.is_copy else piece.boxes()):
+            by_file[index][name] = box
+    files = []
+    for index, own in by_file.items():
+        path = folder / f"{group}-{rank:05d}{f'-{index}' if index else ''}.safetensors"
+        save_tensors({name: box for name, (_, box) in own.items()}, path)
+        flush(path)
+        boxes = {name: (list(offset), list(box.shape)) for name, (offset, box) in own.items()}
+        files.append(File(name=path.name, bytes=path.stat().st_size, sha256=sha256(path), group=group, boxes=boxes))
+    return files
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
@@ -56,19 +60,22 @@ class TensorReader:
     @torch.no_grad()
     def fill(self, pieces: Mapping[str, Piece]) -> None:
         for name, piece in pieces.items():
-            num_filled = 0
-            for file in self._files[name]:
-                start, shape = file.boxes[name]
-                low = [max(a, b) for a, b in zip(start, piece.offset, strict=True)]
-                ends = zip(start, shape, piece.offset, piece.local.shape, strict=True)
-                sizes = [min(a + m, b + n) - at for (a, m, b, n), at in zip(ends, low, strict=True)]
-                if all(size > 0 for size in sizes):
-                    with self._open(file) as stored:
-                        part = stored.get_tensor(name)[_slices(low, sizes, start)]
-                        piece.local[_slices(low, sizes, piece.offset)] = part
-                    num_filled += math.prod(sizes)
-            if num_filled != piece.local.numel():
-                raise UserError(f"{self._checkpoint.folder} is incomplete: it lacks all or part of {name}.")
+            for offset, box in piece.boxes():
+                self._fill_box(name, offset, box)
+
+    def _fill_box(self, name: str, offset: tuple[int, ...], box: Tensor) -> None:
+        num_filled = 0
+        for file in self._files[name]:
+            start, shape = file.boxes[name]
+            low = [max(a, b) for a, b in zip(start, offset, strict=True)]
+            ends = zip(start, shape, offset, box.shape, strict=True)
+            sizes = [min(a + m, b + n) - at for (a, m, b, n), at in zip(ends, low, strict=True)]
+            if all(size > 0 for size in sizes):
+                with self._open(file) as stored:
+                    box[_slices(low, sizes, offset)] = stored.get_tensor(name)[_slices(low, sizes, start)]
+                num_filled += math.prod(sizes)
+        if num_filled != box.numel():
+            raise UserError(f"{self._checkpoint.folder} is incomplete: it lacks all or part of {name}.")
 
     def _open(self, file: File) -> Any:
         if file.name not in self._verified:

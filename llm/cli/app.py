@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from llm.cli import export, generate, inspect, plan, quickstart, shard, tokenizer, train
+from llm.cli import check, export, generate, inspect, plan, quickstart, shard, tokenizer, train
 from llm.errors import UserError
 
 GRACE_SECONDS = 10
@@ -21,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for verb in (quickstart, tokenizer, shard, inspect, plan, train, generate, export):
+for verb in (quickstart, tokenizer, shard, inspect, plan, check, train, generate, export):
     app.command(verb.__name__.rpartition(".")[2])(verb.command)
 
 

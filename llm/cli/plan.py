@@ -12,12 +12,10 @@ from llm.cli.common import Json, Overrides, positive, show, size
 from llm.errors import UserError
 
 if TYPE_CHECKING:
-    from llm.plan.hardware import Device
     from llm.plan.size import Plan
 
 log = logging.getLogger(__name__)
 
-ASSUMED_VOCAB = 32768
 GPUS_PER_NODE = 8
 
 
@@ -42,36 +40,27 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Size a model to a budget, or cost a config."""
+    from llm.cli.target import find_device, note_assumptions, planned_setting
     from llm.config.load import load_config
     from llm.config.schema import AUTO
-    from llm.data.shards import ShardSet
-    from llm.plan.recipe import MAX_PASSES, Setting, resolve
+    from llm.plan.recipe import MAX_PASSES, resolve
     from llm.plan.size import Plan, plan_budget
 
     if sum(budget is not None for budget in (config, hours, dollars, flops)) != 1:
         raise UserError("Give exactly one of --hours, --dollars, --flops and a CONFIG.")
     if gpu is None and (hours or dollars):
         raise UserError("A budget of time or money needs --gpu, such as --gpu h100 or --gpu local.")
-    if not 1 <= gpus <= 2**20:
-        raise UserError("--gpus must be from 1 to 1,048,576.")
     if config and dense:
         raise UserError("--dense is for a budget. For a CONFIG, add model.num_experts=0.")
     if write and write.exists():
         raise UserError(f"{write} already exists. Choose another --write, or remove it.")
-    device = _device(gpu or "h100", price)
+    device = find_device(gpu or "h100")
+    device = replace(device, dollars_per_hour=price or device.dollars_per_hour)
     base = {"out": f"runs/{write.stem if write else 'planned'}", "data.path": str(data or "shards")}
     given = (
         load_config(config, [*(overrides or []), *([f"data.path={data}"] if data else [])], base) if config else None
     )
-    if given and Path(given.data.path).is_dir():
-        data = Path(given.data.path)
-    if data:
-        shards = ShardSet(data)
-        setting = Setting(device, gpus, shards.manifest.vocab_size, shards.train.num_tokens)
-    else:
-        setting = Setting(
-            device, gpus, given.model.vocab_size if given and given.model.vocab_size != AUTO else ASSUMED_VOCAB
-        )
+    setting = planned_setting(given, data, device, gpus)
     if given:
         plan = Plan(resolve(given, setting), setting)
     else:
@@ -82,26 +71,12 @@ def command(
         plan = plan_budget(base, setting, hours, flops, dense)
         if setting.data_tokens and plan.tokens > 0.9 * MAX_PASSES * setting.data_tokens:
             log.info("The plan reads the data %d times, and may leave budget unused. More text would help.", MAX_PASSES)
-    if not data:
-        log.info(
-            "No shards were read, so this assumes %d ids and unlimited text. Give them with --data.", setting.vocab_size
-        )
+    note_assumptions(setting)
     _report(plan, as_json)
     if write:
-        _write(plan, write, keep_vocab=data is not None or bool(given and given.model.vocab_size != AUTO))
-
-
-def _device(name: str, price: float | None) -> Device:
-    from llm.plan.hardware import find_gpu
-
-    if name == "local":
-        from llm.parallel.device import describe_device
-        from llm.parallel.world import World
-
-        device = describe_device(World.detect().device)
-    else:
-        device = find_gpu(name)
-    return replace(device, dollars_per_hour=price or device.dollars_per_hour)
+        _write(
+            plan, write, keep_vocab=setting.data_tokens is not None or bool(given and given.model.vocab_size != AUTO)
+        )
 
 
 def _report(plan: Plan, as_json: bool) -> None:

@@ -59,7 +59,7 @@ def build_config(settings: Mapping[str, Any]) -> RunConfig:
     try:
         return RunConfig.model_validate(tree)
     except ValidationError as error:
-        raise UserError("\n".join(map(_explain, error.errors()))) from None
+        raise UserError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -126,6 +126,8 @@ def _parse_override(text: str) -> tuple[str, Any]:
 def _explain(error: ErrorDetails) -> str:
     key, value = ".".join(map(str, error["loc"])), error["input"]
     known = dict(schema_fields())
+    if key.startswith("parallel.expert."):  # one error for each of the forms that it may take
+        return f"parallel.expert={value}: write a whole number from 1, or max."
     if error["type"] == "missing":
         return f"{key} is required. Set it in the config, or add {key}=... to the command."
     if error["type"] == "extra_forbidden":

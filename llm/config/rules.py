@@ -8,6 +8,7 @@ from llm.errors import UserError
 LENGTH_KEYS = ("train.steps", "train.tokens", "train.minutes")
 # Grouped matmuls need rows of whole 16-byte units.
 WIDTH_MULTIPLE = 8
+FP8_MULTIPLE = 16
 
 
 def divisors(number: int) -> list[int]:
@@ -59,8 +60,11 @@ def check_precision(config: RunConfig) -> None:
     sizes = {"data.seq_len": config.data.seq_len, "model.dim": model.dim, "model.head_dim": model.head_dim}
     sizes |= {"model.ffn_dim": model.ffn_dim, "model.expert_dim": model.expert_dim}
     for key, size in sizes.items() if config.train.precision == "fp8" else ():
-        if size % 16:
-            raise UserError(f"train.precision=fp8 needs multiples of 16, and {key} is {size}. Use {size + -size % 16}.")
+        if size % FP8_MULTIPLE:
+            raise UserError(
+                f"train.precision=fp8 needs multiples of {FP8_MULTIPLE}, and {key} is {size}. "
+                f"Use {size + -size % FP8_MULTIPLE}."
+            )
 
 
 def check_optimizer(optim: OptimConfig) -> None:
@@ -68,13 +72,3 @@ def check_optimizer(optim: OptimConfig) -> None:
         raise UserError("optim.expert_every belongs to optim.name=muon. Remove it.")
     if optim.schedule == "cosine" and optim.decay_fraction != 1:
         raise UserError("optim.decay_fraction belongs to optim.schedule=wsd; a cosine decays throughout. Remove it.")
-
-
-def check_layout(config: RunConfig, num_ranks: int) -> None:
-    batch_size = config.train.batch_size
-    if batch_size % num_ranks:
-        below = batch_size - batch_size % num_ranks
-        raise UserError(
-            f"train.batch_size={batch_size} cannot be shared equally by {num_ranks} ranks. "
-            f"Use {' or '.join(str(size) for size in (below, below + num_ranks) if size)}."
-        )

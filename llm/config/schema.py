@@ -184,20 +184,24 @@ class OptimConfig(Section):
 
 
 class ParallelConfig(Section):
-    engine: Literal["fsdp"] = "fsdp"
-    """FSDP2, sharding over all ranks."""
-    replicate: Literal[1] = 1
-    """Only 1 is supported."""
-    tensor: Literal[1] = 1
-    """Only 1 is supported."""
-    expert: Literal[1] = 1
-    """Only 1 is supported."""
-    context: Literal[1] = 1
-    """Only 1 is supported."""
-    pipeline: Literal[1] = 1
-    """Only 1 is supported."""
-    offload: Literal[False] = False
-    """Only false is supported."""
+    engine: Literal["fsdp", "zero1", "zero2", "zero3"] = "fsdp"
+    """FSDP2, or a stage of DeepSpeed's ZeRO. The axes below belong to `fsdp`; the ranks that they leave over shard."""
+    replicate: Count = 1
+    """Copies of the sharded model. As many as there are ranks is plain data parallelism."""
+    tensor: Count = 1
+    """Ranks that split the heads, the hidden widths and the vocabulary, and between those the sequence."""
+    expert: Count | Literal["max"] = 1
+    """Ranks that divide the experts among them and exchange tokens. `max`: as many as the experts and ranks allow."""
+    context: Count = 1
+    """Ranks that split each sequence."""
+    pipeline: Count = 1
+    """Ranks that split the layers."""
+    interleave: Count = 1
+    """Pipeline stages on each rank. More than one shortens the idle time, at the price of more messages."""
+    offload: bool = False
+    """Keep FP32 weights and optimizer state in the host's memory, and update them there."""
+    timeout_minutes: Annotated[Positive, Field(le=1e6)] = 10.0
+    """How long a rank waits for the others before it ends with an error."""
 
 
 class CheckpointConfig(Section):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llm.config.layout import Grid, micro_batch_size
 from llm.config.schema import RunConfig
 from llm.data.order import window_at
 from llm.data.shards import Split
@@ -25,11 +26,14 @@ class Batch(NamedTuple):
 
 class Loader:
     def __init__(self, config: RunConfig, rank: int, num_ranks: int) -> None:
+        """Ranks that work on the same sequences get the same batches."""
+        grid = Grid.of(config, num_ranks)
         self._config = config
-        self._rank, self._num_ranks = rank, num_ranks
+        self._rank, self._num_ranks = grid.data_rank(rank), grid.data
+        self.copies = num_ranks // grid.data  # the ranks that read each batch
         self._seq_len = config.data.seq_len
-        self._share = config.train.batch_size // num_ranks
-        self._micro_size = min(config.train.micro_batch_size, self._share)
+        self._share = config.train.batch_size // grid.data
+        self._micro_size = micro_batch_size(config, self._share)
 
     def train_step(self, split: Split, step: int) -> list[Batch]:
         """This rank's part of the global batch of `step`, which counts from 1."""

@@ -86,8 +86,8 @@ def blocked(q_BTHC: Tensor, k_BTGC: Tensor, v_BTGC: Tensor, reach: Reach) -> Ten
 CORES: dict[AttentionName, AttentionCore] = {"reference": reference, "fused": fused, "blocked": blocked}
 
 
-def choose_attention(device: torch.device, dtype: torch.dtype, seq_len: int) -> AttentionName:
-    return "blocked" if device.type == "cpu" and dtype == torch.bfloat16 and seq_len <= BLOCKED_MAX_KEYS else "fused"
+def choose_attention(device_type: str, dtype: torch.dtype, seq_len: int) -> AttentionName:
+    return "blocked" if device_type == "cpu" and dtype == torch.bfloat16 and seq_len <= BLOCKED_MAX_KEYS else "fused"
 
 
 def _sdpa(q_BTHC: Tensor, k_BSGC: Tensor, v_BSGC: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -17,27 +17,69 @@ class Routing(NamedTuple):
     counts_E: Tensor
 
 
-# (x_ND, routing, gate_up [E, 2F, D], down [E, D, F]) -> the sum of each token's experts
-Dispatcher = Callable[[Tensor, Routing, Tensor, Tensor], Tensor]
+Shared = Callable[[Tensor], Tensor]
+# (x_ND, routing, gate_up [E, 2F, D], down [E, D, F], the shared expert) -> the sum of each token's experts.
+# A dispatcher that sends tokens away runs the shared expert while they travel.
+Dispatcher = Callable[[Tensor, Routing, Tensor, Tensor, Shared], Tensor]
 
 
-def reference(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Tensor:
+class Order(NamedTuple):
+    """Rows sorted by their expert. A row's slot is its place in that order."""
+
+    slots: Tensor  # of each row
+    rows: Tensor  # in each slot; -1 for padding
+    ends_E: Tensor  # the slot at which each expert ends
+
+    def sort(self, x: Tensor) -> Tensor:
+        return _Gather.apply(x, self.rows, self.slots, True)
+
+    def restore(self, x: Tensor) -> Tensor:
+        return _Gather.apply(x, self.slots, self.rows, False)
+
+
+def reference(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, shared: Shared) -> Tensor:
     """Every expert on every token, its score zero unless it was chosen."""
     scores_NE = x_ND.new_zeros(len(x_ND), len(gate_up)).scatter(1, routing.experts_NK, routing.scores_NK)
     x_END = x_ND * scores_NE.T[..., None]
-    return (_swiglu(x_END @ gate_up.mT) @ down.mT).sum(0)
+    return shared(x_ND) + (_swiglu(x_END @ gate_up.mT) @ down.mT).sum(0)
 
 
-def grouped(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Tensor:
+def grouped(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, shared: Shared) -> Tensor:
     """Sort the tokens by expert and run two grouped matmuls. All shapes are fixed, so the host never waits."""
-    mean_rows = routing.experts_NK.numel() // len(gate_up)
-    multiple = 1 << (mean_rows // CPU_GROUP_STEPS // 2).bit_length() if x_ND.device.type == "cpu" else 1
-    slots, choices, ends_E = _sort(routing, multiple)
-    x_NKD = x_ND[:, None] * routing.scores_NK[..., None]  # Llama 4 scales an expert's input, not its output
-    rows = _Gather.apply(x_NKD.flatten(0, 1), choices, slots)
-    rows = grouped_linear(_swiglu(grouped_linear(rows, gate_up, ends_E)), down, ends_E)
-    y_NKD = _Gather.apply(rows, slots, choices).view_as(x_NKD)
-    return y_NKD.sum(1) if y_NKD.shape[1] > 1 else y_NKD.squeeze(1)
+    y_ND = shared(x_ND)
+    order = order_by_expert(routing.experts_NK.flatten(), routing.counts_E, group_multiple(routing))
+    rows = run_experts(order.sort(scored_rows(x_ND, routing)), gate_up, down, order.ends_E)
+    return y_ND + sum_choices(order.restore(rows), routing)
+
+
+def scored_rows(x_ND: Tensor, routing: Routing) -> Tensor:
+    """A row for each choice. Llama 4 scales an expert's input, not its output."""
+    return (x_ND[:, None] * routing.scores_NK[..., None]).flatten(0, 1)
+
+
+def sum_choices(rows: Tensor, routing: Routing) -> Tensor:
+    top_k = routing.experts_NK.shape[1]
+    return rows.unflatten(0, (-1, top_k)).sum(1) if top_k > 1 else rows
+
+
+def run_experts(rows: Tensor, gate_up: Tensor, down: Tensor, ends_E: Tensor) -> Tensor:
+    return grouped_linear(_swiglu(grouped_linear(rows, gate_up, ends_E)), down, ends_E)
+
+
+def group_multiple(routing: Routing) -> int:
+    mean_rows = routing.experts_NK.numel() // len(routing.counts_E)
+    return 1 << (mean_rows // CPU_GROUP_STEPS // 2).bit_length() if routing.counts_E.device.type == "cpu" else 1
+
+
+def order_by_expert(experts: Tensor, counts_E: Tensor, multiple: int) -> Order:
+    """Pads each expert's rows to a multiple."""
+    experts, order = experts.int().sort(stable=True)
+    # No group is left empty: on some GPUs, an empty group's weight gradient is never written.
+    padding_E = torch.where(counts_E > 0, -counts_E % multiple, multiple)
+    sorted_slots = torch.arange(order.shape[0], device=order.device) + (padding_E.cumsum(0) - padding_E)[experts]
+    slots = torch.empty_like(order).scatter(0, order, sorted_slots)
+    rows = order.new_full((order.shape[0] + len(padding_E) * multiple,), -1).scatter(0, sorted_slots, order)
+    return Order(slots, rows, (counts_E + padding_E).cumsum(0, dtype=torch.int32))
 
 
 def router_logits(x_ND: Tensor, weight_ED: Tensor) -> Tensor:
@@ -63,34 +105,22 @@ def _swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def _sort(routing: Routing, multiple: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The slot of each choice, the choice in each slot (-1 for padding), and the slot at which each expert ends."""
-    experts, order = routing.experts_NK.flatten().int().sort(stable=True)
-    # No group is left empty: on some GPUs, an empty group's weight gradient is never written.
-    padding_E = torch.where(routing.counts_E > 0, -routing.counts_E % multiple, multiple)
-    sorted_slots = torch.arange(len(order), device=order.device) + (padding_E.cumsum(0) - padding_E)[experts]
-    slots = torch.empty_like(order).scatter(0, order, sorted_slots)
-    choices = order.new_full((len(order) + len(padding_E) * multiple,), -1).scatter(0, sorted_slots, order)
-    return slots, choices, (routing.counts_E + padding_E).cumsum(0, dtype=torch.int32)
-
-
-def _gather(rows: Tensor, index: Tensor) -> Tensor:
-    if len(index) <= len(rows):
-        return rows.index_select(0, index)
-    return rows.index_select(0, index.clamp(min=0)) * (index >= 0)[:, None]
+def _gather(rows: Tensor, index: Tensor, padded: bool) -> Tensor:
+    return rows.index_select(0, index.clamp(min=0)) * (index >= 0)[:, None] if padded else rows.index_select(0, index)
 
 
 class _Gather(torch.autograd.Function):
     """Rows move one to one, so the backward pass is a gather too, where autograd would scatter with atomics."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, index: Tensor, inverse: Tensor, padded: bool) -> Tensor:
         ctx.save_for_backward(inverse)
-        return _gather(rows, index)
+        ctx.padded = padded
+        return _gather(rows, index, padded)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _gather(grad, *ctx.saved_tensors), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _gather(grad, ctx.saved_tensors[0], not ctx.padded), None, None, None
 
 
 # The compiler traces torch's grouped matmul in BF16 only. As operators of our own, these compile in any type.

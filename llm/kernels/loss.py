@@ -1,14 +1,13 @@
 """The output head and its cross-entropy, summed over the targets that count."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from llm.data.batches import IGNORE
-from llm.plan.memory import loss_chunk_tokens
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # (hidden_ND, head_VD, targets_N) -> FP32 sum
 SoftmaxName = Literal["plain", "compiled", "triton"]
@@ -19,10 +18,18 @@ def reference(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
     return F.cross_entropy((hidden_ND @ head_VD.T).float(), targets_N, ignore_index=IGNORE, reduction="sum")
 
 
+class VocabPart(NamedTuple):
+    """The head holds only some of the ids. The loss is then that of the targets among them; the gradients are those
+    of the whole loss, as far as it passes through this part."""
+
+    first_id: int
+    gather: Callable[[Tensor], Tensor]  # stacks the tensors of all parts
+
+
 class ChunkedLoss:
     """Holds the logits of one chunk of tokens at a time, by taking each chunk's gradients during the forward pass."""
 
-    def __init__(self, softmax: SoftmaxName = "plain", chunk_tokens: int | None = None) -> None:
+    def __init__(self, softmax: SoftmaxName, chunk_tokens: int, part: VocabPart | None = None) -> None:
         self._softmax: Callable[[Tensor], Tensor] = _softmax
         if softmax == "compiled":
             self._softmax = torch.compile(_softmax, fullgraph=True, dynamic=False)
@@ -30,11 +37,11 @@ class ChunkedLoss:
             from llm.kernels import softmax_triton
 
             self._softmax = softmax_triton.softmax
-        self._chunk_tokens = chunk_tokens
+        self._chunk_tokens, self._part = chunk_tokens, part
 
     def __call__(self, hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
-        size = self._chunk_tokens or loss_chunk_tokens(len(head_VD), hidden_ND.is_cuda)
-        return _Chunked.apply(hidden_ND, head_VD, targets_N, size, self._softmax, torch.is_grad_enabled())
+        options = (self._chunk_tokens, self._softmax, self._part, torch.is_grad_enabled())
+        return _Chunked.apply(hidden_ND, head_VD, targets_N, options)
 
 
 def choose_softmax(device: torch.device, compiled: bool) -> SoftmaxName:
@@ -51,34 +58,40 @@ def _softmax(logits_NV: Tensor) -> Tensor:
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, size: int, softmax: Any, with_grads: bool
-    ) -> Tensor:
+    def forward(ctx: Any, hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, options: Any) -> Tensor:
+        size, softmax, part, with_grads = options
         vocab_size = len(head_VD)
         if vocab_size % VOCAB_MULTIPLE:
             head_VD = F.pad(head_VD, (0, 0, 0, -vocab_size % VOCAB_MULTIPLE))
         counted_N = targets_N != IGNORE
+        columns_N1 = (targets_N - (part.first_id if part else 0))[:, None]
+        here_N1 = (columns_N1 >= 0) & (columns_N1 < vocab_size)
         # Zeroing the hidden states of ignored tokens is far cheaper than zeroing their logits' gradients.
         hidden_ND = hidden_ND * counted_N[:, None]
         hidden_grad = torch.empty_like(hidden_ND)
         head_grad = torch.zeros_like(head_VD, dtype=torch.float32) if with_grads else None
         losses, room = [], hidden_ND.new_empty(min(size, len(hidden_ND)), len(head_VD))
-        for rows, targets, rows_grad in zip(*(x.split(size) for x in (hidden_ND, targets_N, hidden_grad)), strict=True):
+        by_token = (hidden_ND, columns_N1.clamp(0, vocab_size - 1), here_N1, hidden_grad)
+        for rows, columns, here, rows_grad in zip(*(x.split(size) for x in by_token), strict=True):
             logits = torch.mm(rows, head_VD.T, out=room[: len(rows)])
             logits[:, vocab_size:] = -torch.inf
-            columns = targets.clamp(min=0)[:, None]
             picked = logits.gather(1, columns)
-            losses.append(softmax(logits) - picked)
+            log_total = own_log_total = softmax(logits)
+            if part:
+                log_total = part.gather(own_log_total).logsumexp(0)
+                logits *= (own_log_total - log_total).exp()
+            losses.append(log_total - picked)
             if head_grad is not None:
-                logits.scatter_(1, columns, (-losses[-1]).expm1().type_as(logits))  # now the loss's gradient
+                at_target = torch.where(here, (-losses[-1]).expm1().type_as(logits), logits.gather(1, columns))
+                logits.scatter_(1, columns, at_target)  # now the loss's gradient
                 torch.mm(logits, head_VD, out=rows_grad)
                 head_grad += logits.T @ rows
         if head_grad is not None:
             ctx.save_for_backward(hidden_grad, head_grad[:vocab_size], counted_N)
-        return (torch.cat(losses).squeeze(1) * counted_N).sum()
+        return (torch.cat(losses) * here_N1).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, head_grad, counted_N = ctx.saved_tensors
         dtype = hidden_grad.dtype
-        return (hidden_grad * (grad * counted_N)[:, None]).to(dtype), (head_grad * grad).to(dtype), *[None] * 4
+        return (hidden_grad * (grad * counted_N)[:, None]).to(dtype), (head_grad * grad).to(dtype), None, None

@@ -44,29 +44,43 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: ModelConfig, kernels: Kernels | None = None) -> None:
+    """Given `layers`, one stage of the decoder: only the first has the embedding, and only the last the head."""
+
+    def __init__(self, config: ModelConfig, kernels: Kernels | None = None, layers: range | None = None) -> None:
         super().__init__()
         self.config, self.kernels = config, kernels or Kernels()
-        # Given its weight, an embedding skips a random initialisation that is slow to set up on the meta device.
-        self.embedding = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.dim), freeze=False)
-        self.layers = nn.ModuleDict({str(i): Block(config, i, self.kernels) for i in range(config.num_layers)})
-        self.norm = nn.RMSNorm(config.dim, config.norm_eps)
-        # Tied embeddings are one parameter under one name, so nothing can untie them.
-        self.head = None if config.tie_embeddings else nn.Linear(config.dim, config.vocab_size, bias=False)
+        layers = layers or range(config.num_layers)
+        self.is_first, self.is_last = layers.start == 0, layers.stop == config.num_layers
+        if self.is_first or (self.is_last and config.tie_embeddings):
+            # Given its weight, an embedding skips a random initialisation that is slow to set up on the meta device.
+            self.embedding = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.dim), freeze=False)
+        self.layers = nn.ModuleDict({str(i): Block(config, i, self.kernels) for i in layers})
+        if self.is_last:
+            self.norm = nn.RMSNorm(config.dim, config.norm_eps)
+            # Tied embeddings are one parameter under one name, so nothing can untie them.
+            self.head = None if config.tie_embeddings else nn.Linear(config.dim, config.vocab_size, bias=False)
 
     def forward(
-        self, tokens_BT: Tensor, targets_BT: Tensor, positions_BT: Tensor | None = None
+        self, tokens_BT: Tensor, targets_BT: Tensor, positions_BT: Tensor | None = None, x_BTD: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The summed cross-entropy, and the router statistics of the L MoE layers, [L, 2, E]."""
-        hidden_BTD, stats = self.hidden(tokens_BT, positions_BT)
-        total = self.kernels.loss(hidden_BTD.flatten(0, 1), self.head_weight, targets_BT.flatten())
-        return total, torch.stack(stats) if stats else None
+        """The summed cross-entropy, and the router statistics of the L MoE layers, [L, 2, E].
+
+        Stages hand on the residual stream, `x_BTD`, in place of the loss.
+        """
+        out, stats = self.hidden(tokens_BT, positions_BT, x_BTD=x_BTD)
+        if self.is_last:
+            out = self.kernels.loss(out.flatten(0, 1), self.head_weight, targets_BT.flatten())
+        return out, torch.stack(stats) if stats else None
 
     def logits(self, tokens_BT: Tensor, positions_BT: Tensor | None = None, cache: Cache | None = None) -> Tensor:
         return self.hidden(tokens_BT, positions_BT, cache)[0] @ self.head_weight.T
 
     def hidden(
-        self, tokens_BT: Tensor, positions_BT: Tensor | None = None, cache: Cache | None = None
+        self,
+        tokens_BT: Tensor,
+        positions_BT: Tensor | None = None,
+        cache: Cache | None = None,
+        x_BTD: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         """Positions count from the start of each token's document, and no token sees past that start.
 
@@ -74,11 +88,11 @@ class Decoder(nn.Module):
         """
         offset = next(iter(cache.values())).length if cache else 0
         contexts = self._contexts(tokens_BT, positions_BT, offset)
-        x_BTD, stats = self.embedding(tokens_BT), []
+        x, stats = self.embedding(tokens_BT) if x_BTD is None else x_BTD, []
         for name, block in self.layers.items():
-            x_BTD, router_stats = block(x_BTD, contexts[bool(block.uses_rope)], cache[name] if cache else None)
+            x, router_stats = block(x, contexts[bool(block.uses_rope)], cache[name] if cache else None)
             stats += [] if router_stats is None else [router_stats]
-        return self.norm(x_BTD), stats
+        return self.norm(x) if self.is_last else x, stats
 
     @property
     def head_weight(self) -> Tensor:

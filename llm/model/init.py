@@ -31,12 +31,12 @@ def initial_std(name: str, config: ModelConfig, fan_in: int) -> float:
 
 
 @torch.no_grad()
-def initialize(name: str, local: Tensor, offset: Sequence[int], config: ModelConfig, seed: int) -> None:
-    """Fill the part of a parameter that starts at `offset`. It holds whole rows."""
+def initialize(name: str, fan_in: int, offset: Sequence[int], local: Tensor, config: ModelConfig, seed: int) -> None:
+    """Fill the part that starts at `offset` of a parameter whose rows are `fan_in` wide."""
     if role_of(name, config.tie_embeddings) == "gain":
         local.fill_(1)
         return
-    *stack, num_rows, fan_in = local.shape
+    *stack, num_rows, width = local.shape
     first, std = offset[-2], initial_std(name, config, fan_in)
     for index in product(*map(range, stack)):
         matrix = [i + start for i, start in zip(index, offset, strict=False)]
@@ -45,4 +45,4 @@ def initialize(name: str, local: Tensor, offset: Sequence[int], config: ModelCon
             generator = torch.Generator().manual_seed(int.from_bytes(key[:8]))
             rows = torch.empty(BAND_ROWS, fan_in, dtype=torch.float32).normal_(0, std, generator=generator)
             low, high = max(band, first), min(band + BAND_ROWS, first + num_rows)
-            local[index][low - first : high - first] = rows[low - band : high - band]
+            local[index][low - first : high - first] = rows[low - band : high - band, offset[-1] : offset[-1] + width]

@@ -37,30 +37,27 @@ class Router(nn.Module):
 
 
 class Experts(nn.Module):
-    """E SwiGLUs, stacked. Each matrix is [out, in], and `gate_up` holds the gate's rows first."""
+    """The weights of E SwiGLUs, stacked. Each matrix is [out, in], and `gate_up` holds the gate's rows first."""
 
-    def __init__(self, config: ModelConfig, dispatch: Dispatcher) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.dispatch = dispatch
         self.gate_up = nn.Parameter(torch.empty(config.num_experts, 2 * config.expert_dim, config.dim))
         self.down = nn.Parameter(torch.empty(config.num_experts, config.dim, config.expert_dim))
-
-    def forward(self, x_ND: Tensor, routing: Routing) -> Tensor:
-        return self.dispatch(x_ND, routing, self.gate_up, self.down)
 
 
 class MoE(nn.Module):
     def __init__(self, config: ModelConfig, dispatch: Dispatcher) -> None:
         super().__init__()
+        self.dispatch = dispatch
         self.router = Router(config.dim, config.num_experts, config.top_k)
-        self.experts = Experts(config, dispatch)
+        self.experts = Experts(config)
         self.shared = SwiGLU(config.dim, config.expert_dim)
 
     def forward(self, x_BTD: Tensor) -> tuple[Tensor, Tensor]:
         """Also returns the router's statistics, [2, E]: each expert's count of tokens and its summed probability."""
         x_ND = x_BTD.flatten(0, 1)
         routing, probs_E = self.router(x_ND)
-        y_ND = self.shared(x_ND) + self.experts(x_ND, routing)
+        y_ND = self.dispatch(x_ND, routing, self.experts.gate_up, self.experts.down, self.shared)
         return y_ND.view_as(x_BTD), torch.stack([routing.counts_E.float(), probs_E])
 
 

@@ -6,6 +6,7 @@ It works on each rank's plain pieces, and keeps its state under the parameters' 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from llm.config.schema import RunConfig
 from llm.model.roles import Role, layer_of, role_of
 from llm.optim import muon, updates
+from llm.optim.owners import on_whole_matrices
 from llm.parallel.blocks import compile_function
 from llm.parallel.pieces import Piece
 from llm.parallel.weights import Weights
@@ -20,8 +22,8 @@ from llm.parallel.world import DTYPES, World
 
 # Rates as multiples of `optim.lr`. The embedding starts at unit scale, so it takes far larger steps. AdamW's
 # matrices bear less than half of Muon's rate, and the other parameters do not care.
-LR_FACTORS: dict[str, dict[Role, float]] = {
-    "muon": {"matrix": 1.0, "expert": 1.0, "embedding": 12.0, "head": 0.7, "router": 0.2, "gain": 0.3},
+ADAMW_LR_FACTORS: dict[str, dict[Role, float]] = {
+    "muon": {"embedding": 12.0, "head": 0.7, "router": 0.2, "gain": 0.3},
     "adamw": {"matrix": 1.0, "expert": 1.0, "embedding": 36.0, "head": 2.0, "router": 0.6, "gain": 1.0},
 }
 UPDATE_RMS = 0.2  # about that of an AdamW update, so that one learning rate means the same for both
@@ -38,7 +40,9 @@ class Optimizer:
         names = sorted(pieces, key=lambda name: -math.prod(pieces[name].shape))
         self._roles = {name: role_of(name, config.model.tie_embeddings) for name in names}
         self._muon = {n for n in names if config.optim.name == "muon" and self._roles[n] in ("matrix", "expert")}
-        self.state = {"updates": Piece.whole(torch.zeros((), dtype=torch.int64))}
+        self._home = pieces[names[0]].local.device  # the host, with offloading
+        self.count = torch.zeros((), dtype=torch.int64)  # of the updates so far
+        self.state: dict[str, Piece] = {}
         for name in names:
             for moment in ("momentum",) if name in self._muon else ("exp_avg", "exp_avg_sq"):
                 self.state[f"{moment}.{name}"] = pieces[name].zeros_like()
@@ -46,12 +50,12 @@ class Optimizer:
     @torch.no_grad()
     def step(self, grads: Mapping[str, Tensor], lr: float, grad_scale: float) -> None:
         """Apply `grad_scale` times the gradients, to the weights and to their working copies."""
-        count = int(self.state["updates"].local.add_(1))
+        count = int(self.count.add_(1))
         pieces, working, scale = self._weights.pieces(), self._weights.working(), self._numbers(grad_scale)
         first, second = (1 / (1 - beta**count) for beta in updates.BETAS)
         adam_numbers = {
             role: self._numbers(self._kept(lr, role), lr * factor * first, grad_scale, second)
-            for role, factor in LR_FACTORS[self._optim.name].items()
+            for role, factor in ADAMW_LR_FACTORS[self._optim.name].items()
         }
         due = []
         for name, role in self._roles.items():
@@ -69,20 +73,21 @@ class Optimizer:
             # An update that stands for several steps is that of a larger batch, whose rate grows as the square root.
             size = lr * UPDATE_RMS * math.sqrt(max(piece.shape[-2:]) * period)
             numbers = self._numbers(self._kept(lr, "matrix") ** period, size)
-            for name, update in zip(names, self._orthogonal(names, piece, grads, scale), strict=True):
+            for name, update in zip(names, self._orthogonal(names, pieces, grads, scale), strict=True):
                 self._run(updates.descend, pieces[name].local, working.get(name), update, numbers)
 
-    def _orthogonal(self, names: list[str], piece: Piece, grads: Mapping[str, Tensor], scale: Tensor) -> Tensor:
+    def _orthogonal(
+        self, names: list[str], pieces: Mapping[str, Piece], grads: Mapping[str, Tensor], scale: Tensor
+    ) -> list[Tensor]:
         """This rank's pieces of these parameters' orthogonalised momenta."""
         wide_range = torch.float32 if self._dtype == torch.float16 else self._dtype
-        stack = piece.local.new_empty(len(names), *piece.local.shape, dtype=wide_range)
-        for name, direction in zip(names, stack, strict=True):
+        sizes = [pieces[name].local.numel() for name in names]
+        directions = torch.empty(sum(sizes), dtype=wide_range, device=self._home)
+        for name, direction in zip(names, directions.split(sizes), strict=True):
             self._run(updates.nesterov, grads[name], self.state[f"momentum.{name}"].local, direction, scale)
-        parts = stack.flatten(0, -3)
-        if piece.dim != len(piece.shape) - 2:  # this rank holds whole matrices
-            return muon.orthogonalize(parts, self._dtype).view_as(stack)
-        owned = muon.orthogonalize(muon.to_owners(parts, piece.shape[-2], self._world), self._dtype)
-        return muon.from_owners(owned, parts.shape, self._world).contiguous().view_as(stack)
+        orthogonalize = partial(muon.orthogonalize, dtype=self._dtype)
+        result = on_whole_matrices(orthogonalize, directions.to(self._world.device), [pieces[name] for name in names])
+        return result.to(self._home).split(sizes)
 
     def _period(self, name: str) -> int:
         return self._optim.expert_every if self._roles[name] == "expert" else 1
@@ -91,7 +96,7 @@ class Optimizer:
         return 1.0 if role == "gain" else 1 - lr * self._optim.weight_decay
 
     def _numbers(self, *values: float) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32).to(self._world.device, non_blocking=True)
+        return torch.tensor(values, dtype=torch.float32).to(self._home, non_blocking=True)
 
     def _run(self, function: Callable[..., None], first: Tensor, *rest: Tensor | None) -> None:
         if first.numel():
@@ -101,10 +106,12 @@ class Optimizer:
 
 def _stacks(names: list[str], pieces: Mapping[str, Piece], world: World) -> Iterator[list[str]]:
     """Parameters of one shape, from all layers, in groups that give every rank work and fit its memory."""
-    by_shape = defaultdict(list)
+    alike = defaultdict(list)
     for name in names:
-        by_shape[pieces[name].shape].append(name)
-    for shape, group in by_shape.items():
-        per_rank = STACK_ELEMENTS[world.device.type] / math.prod(shape)
-        size = max(1, int(per_rank)) * world.size if len(shape) == 2 else max(1, int(per_rank * world.size))
+        alike[pieces[name].shape, tuple(cut.dim for cut in pieces[name].cuts)].append(name)
+    for group in alike.values():
+        piece = pieces[group[0]]
+        ranks = math.prod(g.size() for g in (piece.replicas, *(cut.group for cut in piece.cuts)) if g is not None)
+        per_rank = STACK_ELEMENTS[world.kind] / math.prod(piece.shape)
+        size = max(1, int(per_rank)) * ranks if len(piece.shape) == 2 else max(1, int(per_rank * ranks))
         yield from (group[start : start + size] for start in range(0, len(group), size))

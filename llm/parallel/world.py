@@ -2,9 +2,13 @@
 
 import ctypes
 import os
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,6 +27,8 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
+    timeout: timedelta = timedelta(minutes=10)
+    simulated: bool = False  # a dry run: a CPU's tensors without values stand for those of a GPU
 
     @classmethod
     def detect(cls) -> "World":
@@ -42,10 +48,22 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def kind(self) -> str:
+        """The type of device that kernels and sizes are chosen for."""
+        return "cuda" if self.simulated else self.device.type
+
     def connect(self) -> None:
-        if self.size > 1 and not dist.is_initialized():
+        if not dist.is_initialized():
             on_gpu = self.device.type == "cuda"
-            dist.init_process_group("nccl" if on_gpu else "gloo", device_id=self.device if on_gpu else None)
+            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if self.size == 1 else {}
+            backend, device = ("nccl", self.device) if on_gpu else ("gloo", None)
+            dist.init_process_group(backend, timeout=self.timeout, device_id=device, **alone)
+
+    def limit_waiting(self, group: dist.ProcessGroup) -> None:
+        """A group does not inherit the timeout of the job."""
+        if not self.simulated:
+            group.set_timeout(self.timeout)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum over the ranks, in place."""
@@ -66,9 +84,24 @@ class World:
             return number
         return self.sum(torch.tensor(number * self.is_main, dtype=torch.float64, device=self.device)).item()
 
+    @contextmanager
+    def explaining_losses(self) -> Iterator[None]:
+        """When another rank dies or hangs, end with one line. Its own log has the cause."""
+        try:
+            yield
+        except RuntimeError as error:
+            cause = error.__cause__ or error  # a pipeline wraps it
+            if self.size == 1 or not (isinstance(cause, dist.DistError) or "/gloo/" in str(cause)):
+                raise
+            reason = re.sub(r"^\[.*?\] ", "", str(cause)).splitlines()[0].partition(". This is typically")[0]
+            raise UserError(
+                f"Rank {self.rank} lost contact with another rank ({reason.rstrip('.')}). "
+                "Run the same command again to resume from the last checkpoint."
+            ) from None
+
     def leave(self) -> None:
         """End a job of several ranks. Interpreter shutdown races with the collectives' threads and can abort."""
-        if self.size > 1:
+        if dist.is_initialized():
             self.gather(None)
             dist.destroy_process_group()
             sys.stdout.flush()

@@ -2,7 +2,10 @@
 
 from llm.config.schema import ModelConfig
 
-MUON_WIDE = 1024  # from this width on, Muon iterates five times instead of four
+
+def muon_iterations(short_side: int) -> int:
+    """A small matrix has few singular values, so none is tiny, and one iteration less will do."""
+    return 5 if short_side >= 1024 else 4
 
 
 def total_params(model: ModelConfig) -> int:
@@ -32,8 +35,16 @@ def flops_per_token(model: ModelConfig, seq_len: int) -> int:
 def expert_muon_flops(model: ModelConfig) -> int:
     """Of orthogonalising every routed expert once. An iteration is three matmuls."""
     shapes = (sorted((model.dim, rows)) for rows in (2 * model.expert_dim, model.expert_dim))
-    each = sum((4 + (short >= MUON_WIDE)) * short**2 * (4 * long + 2 * short) for short, long in shapes)
+    each = sum(muon_iterations(short) * short**2 * (4 * long + 2 * short) for short, long in shapes)
     return len(model.moe_layers) * model.num_experts * each
+
+
+def layer_params(model: ModelConfig, layer: int) -> tuple[int, int]:
+    """A block's matrices: those that every token meets, and those of one routed expert."""
+    attention = 2 * model.head_dim * (model.num_heads + model.num_kv_heads)
+    if not model.is_moe(layer):
+        return model.dim * (attention + 3 * model.ffn_dim), 0
+    return model.dim * (attention + model.num_experts + 3 * model.expert_dim), 3 * model.dim * model.expert_dim
 
 
 def _params(model: ModelConfig, routed: int) -> int:
@@ -41,7 +52,5 @@ def _params(model: ModelConfig, routed: int) -> int:
 
 
 def _block_matrices(model: ModelConfig, routed: int) -> int:
-    num_moe = len(model.moe_layers)
-    attention = 2 * model.head_dim * (model.num_heads + model.num_kv_heads)
-    moe = model.num_experts + 3 * model.expert_dim * (routed + 1)
-    return model.dim * (model.num_layers * attention + (model.num_layers - num_moe) * 3 * model.ffn_dim + num_moe * moe)
+    layers = (layer_params(model, layer) for layer in range(model.num_layers))
+    return sum(common + routed * expert for common, expert in layers)

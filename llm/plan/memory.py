@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from llm.config.layout import Grid, micro_batch_size, stage_layers
 from llm.config.schema import ModelConfig, Recompute, RunConfig
-from llm.plan.counts import embedding_params, total_params
+from llm.plan.counts import embedding_params, layer_params
 from llm.plan.hardware import Device
 
 GIB = 2**30
@@ -29,26 +30,65 @@ def loss_chunk_tokens(vocab_size: int, on_gpu: bool) -> int:
 
 
 def estimate_memory(config: RunConfig, device: Device, num_ranks: int) -> Memory:
-    model, train = config.model, config.train
-    size = 4 if train.precision == "fp32" else 2
-    total, outer = total_params(model), embedding_params(model)
-    largest_block = (total - outer) / (len(model.moe_layers) or model.num_layers)
-    moments = 8 * outer + (4 if config.optim.name == "muon" else 8) * (total - outer)
-    if num_ranks == 1:
-        working = (size if size == 2 else 0) * total + 4 * size * largest_block
-    else:  # this block and the next are gathered, while the one before reduces its gradients in FP32
-        working = (3 * size + 4) * largest_block + (2 * size + 4) * outer
-    tokens = min(train.micro_batch_size, train.batch_size // num_ranks) * config.data.seq_len
-    layers = [_saved(config, device, layer, train.recompute) for layer in range(model.num_layers)]
-    live = 2 * max(_saved(config, device, layer, "none") for layer in range(model.num_layers))
-    logits = min(tokens, loss_chunk_tokens(model.vocab_size, device.is_gpu)) * (size + (0 if train.compile else 8))
-    loss = model.vocab_size * (logits + (4 + size) * model.dim)
-    activations = tokens * size * (sum(layers) + 4 * model.dim) + max(tokens * size * live, loss)
-    return Memory((8 * total + moments) / num_ranks / GIB, working / GIB, activations / GIB)
+    """Of the rank that needs the most."""
+    grid, stages = Grid.of(config, num_ranks), stage_layers(config)
+    estimates = []
+    for rank in range(grid.pipeline):
+        layers = [layer for stage in stages[rank :: grid.pipeline] for layer in stage]
+        state, working = _weights(config, grid, rank, layers)
+        state *= not (config.parallel.offload and device.is_gpu)
+        estimates.append(Memory(state / GIB, working / GIB, _activations(config, device, grid, rank, layers) / GIB))
+    return max(estimates, key=lambda memory: memory.total)
 
 
 def fits(config: RunConfig, device: Device, num_ranks: int) -> bool:
     return estimate_memory(config, device, num_ranks).total <= USABLE * device.memory_gib
+
+
+def _value_bytes(config: RunConfig) -> int:
+    return 4 if config.train.precision == "fp32" else 2
+
+
+def _weights(config: RunConfig, grid: Grid, rank: int, layers: list[int]) -> tuple[float, float]:
+    """The bytes of state and of working copies on a pipeline rank."""
+    model, engine, size = config.model, config.parallel.engine, _value_bytes(config)
+    ends = embedding_params(model) if grid.pipeline == 1 else model.vocab_size * model.dim
+    outer = ends / grid.tensor * (rank in (0, grid.pipeline - 1))
+    counts = [layer_params(model, layer) for layer in layers]
+    blocks = [(common / grid.tensor, expert * model.num_experts / grid.expert) for common, expert in counts]
+    common, experts = map(sum, zip(*blocks, strict=True))
+    held, largest = outer + common + experts, max(map(sum, blocks))
+    shards, matrix_bytes = grid.shard * grid.context, 12 if config.optim.name == "muon" else 16
+    state = (16 * outer + matrix_bytes * common) / shards + matrix_bytes * experts / grid.expert_shard
+    gathered = (3 * size + 4) * largest + (2 * size + 4) * outer  # two blocks, while a third reduces its gradients
+    if engine == "zero1":
+        return state, (size + 4) * held + size * largest
+    if engine == "zero2":
+        return state, size * held + (size + 4) * max(largest, outer)
+    if engine == "zero3":
+        return state, (size + 4) * held / shards + gathered
+    if grid.pipeline > 1:  # everything stays gathered, and gradients are reduced once
+        return state, (size + 4) * held + 4 * max(largest, outer)
+    if grid.data * grid.sequence == 1 and not config.parallel.offload:
+        return state, (size if size == 2 else 0) * held + 4 * size * largest
+    return state, gathered
+
+
+def _activations(config: RunConfig, device: Device, grid: Grid, rank: int, layers: list[int]) -> float:
+    model, train, size = config.model, config.train, _value_bytes(config)
+    share, interleave = train.batch_size // grid.data, config.parallel.interleave
+    rows = micro_batch_size(config, share)
+    tokens, later = rows * config.data.seq_len / grid.sequence, grid.pipeline - 1 - rank
+    in_flight = 1 + later if interleave == 1 else ((interleave - 1) * grid.pipeline + 2 * later + 1) / interleave
+    kept = sum(_saved(config, device, layer, train.recompute) for layer in layers) + 4 * model.dim
+    kept *= min(in_flight, share / rows)
+    if grid.pipeline > 1:  # each micro-batch has its own buffers to receive into
+        kept += 2 * model.dim * interleave * share / rows
+    live = 2 * max(_saved(config, device, layer, "none") for layer in layers)
+    vocab_size = model.vocab_size // grid.tensor
+    logits = min(tokens * grid.tensor, loss_chunk_tokens(vocab_size, device.is_gpu))
+    loss = vocab_size * (logits * (size + (0 if train.compile else 8)) + (4 + size) * model.dim) * (later == 0)
+    return tokens * size * kept + max(tokens * size * live, loss)
 
 
 def _saved(config: RunConfig, device: Device, layer: int, recompute: Recompute) -> float:
@@ -63,5 +103,6 @@ def _saved(config: RunConfig, device: Device, layer: int, recompute: Recompute) 
     results = 2 * model.dim + 2 * queries + 2 * keys + 2 * hidden + routed + scores
     if recompute == "selective":
         return results + routed
-    kept = results + 2 * model.dim + queries + keys + hidden + routed
+    normed = 2 * model.dim * config.parallel.tensor  # gathered over the sequence
+    kept = results + normed + queries + keys + hidden + routed
     return kept if config.train.compile else 1.6 * kept  # unfused operations each keep an input

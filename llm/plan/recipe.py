@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from llm.config.rules import check_layout, check_length, check_optimizer, check_precision
+from llm.config.layout import Grid, check_layout
+from llm.config.rules import check_length, check_optimizer, check_precision
 from llm.config.schema import AUTO, RunConfig, Section
 from llm.errors import UserError
 from llm.plan.counts import active_params, expert_muon_flops, flops_per_token
@@ -20,6 +21,7 @@ EXPERT_MUON_SHARE, MAX_EXPERT_EVERY = 0.05, 8
 # Past the first count a micro-batch gets no faster; below the second, recomputing in order to enlarge it pays.
 MICRO_TOKENS = {"gpu": (65536, 4096), "cpu": (4096, 1)}
 MICRO_TOKENS_PER_EXPERT = 1024
+PIPELINE_FILL = 4  # micro-batches for each rank of a pipeline, which then idles less than a fifth of the time
 # Training FLOPs for each rank from which compilation repays its time.
 COMPILE_FLOPS = {"gpu": 3e15, "cpu": 4e13}
 
@@ -58,8 +60,8 @@ def resolve(config: RunConfig, setting: Setting) -> RunConfig:
         )
     config = _fill(config, "train", precision="bf16" if device.has_bf16 else "fp16" if device.is_gpu else "fp32")
     check_precision(config)
-    config = _resolve_length(config, setting)
-    check_layout(config, setting.num_ranks)
+    grid = check_layout(config, setting.num_ranks)
+    config = _resolve_length(config, setting, grid)
     steps = expected_steps(config, setting)
     config = _resolve_optimizer(config, steps)
     check_optimizer(config.optim)
@@ -68,7 +70,7 @@ def resolve(config: RunConfig, setting: Setting) -> RunConfig:
     config = _fill(config, "train", compile=setting.can_compile and flops >= COMPILE_FLOPS[setting.kind])
     config = _fill(config, "eval", tokens=min(max(tokens // 100, 2**17), 2**24))
     config = _fill(config, "eval", every=max(1, steps // 10, 10 * config.eval.tokens // config.tokens_per_step))
-    return _resolve_memory(_fill(config, "checkpoint", every=None, minutes=15.0, keep=3), setting)
+    return _resolve_memory(_fill(config, "checkpoint", every=None, minutes=15.0, keep=3), setting, grid)
 
 
 def step_limit(config: RunConfig, data_tokens: int | None) -> int | None:
@@ -93,7 +95,7 @@ def _tokens_in_time(config: RunConfig, setting: Setting) -> float:
     return 60 * (config.train.minutes or 0) * tokens_per_second(config, setting.device, setting.num_ranks)
 
 
-def _resolve_length(config: RunConfig, setting: Setting) -> RunConfig:
+def _resolve_length(config: RunConfig, setting: Setting, grid: Grid) -> RunConfig:
     train, seq_len, supply = config.train, config.data.seq_len, setting.data_tokens or math.inf
     tokens = train.tokens or _tokens_in_time(config, setting)
     if tokens:
@@ -106,7 +108,7 @@ def _resolve_length(config: RunConfig, setting: Setting) -> RunConfig:
     # Step Law's batch, raised to what keeps the device busy as long as the run still has steps enough.
     busy = 16384 * setting.num_ranks if setting.device.is_gpu else 4096
     sequences = 2 ** max(0, round(math.log2(max(0.58 * tokens**0.571, min(busy, tokens / 200)) / seq_len)))
-    config = _fill(config, "train", batch_size=sequences + -sequences % setting.num_ranks)
+    config = _fill(config, "train", batch_size=sequences + -sequences % (grid.data * grid.pipeline))
     return _fill(config, "train", steps=max(1, round(tokens / config.tokens_per_step)))
 
 
@@ -130,12 +132,14 @@ def _resolve_optimizer(config: RunConfig, steps: int) -> RunConfig:
     )
 
 
-def _resolve_memory(config: RunConfig, setting: Setting) -> RunConfig:
+def _resolve_memory(config: RunConfig, setting: Setting, grid: Grid) -> RunConfig:
     """The least recomputation, then the largest micro-batch, that fits. If none does, the smallest of all."""
-    train, share = config.train, config.train.batch_size // setting.num_ranks
+    train, share = config.train, config.train.batch_size // grid.data
     most, least = MICRO_TOKENS[setting.kind]
     most = max(most, min(MICRO_TOKENS_PER_EXPERT * config.model.num_experts, 4 * most))
-    most, least = (max(1, tokens // config.data.seq_len) for tokens in (most, least))
+    most, least = (max(1, tokens * grid.sequence // config.data.seq_len) for tokens in (most, least))
+    if grid.pipeline > 1:
+        most = min(most, max(1, share // (PIPELINE_FILL * grid.pipeline)))
     sizes = [n for n in range(most, 0, -1) if share % n == 0] if train.micro_batch_size == AUTO else [share]
     large = [size for size in sizes if size >= min(least, sizes[0])]
     options = [(mode, size) for group in (large, sizes) for mode in ("none", "selective", "full") for size in group]

@@ -9,7 +9,7 @@ from llm.checkpoint.manifest import CheckpointManifest, Position
 from llm.checkpoint.store import save_checkpoint
 from llm.config.schema import RunConfig
 from llm.data.batches import Loader
-from llm.engine.protocol import StepResult
+from llm.engine.base import StepResult
 from llm.errors import UserError
 from llm.optim.schedule import Schedule
 from llm.parallel.world import World
@@ -26,7 +26,7 @@ MAX_SKIPS = 5  # in a row
 
 def train(config: RunConfig, world: World) -> dict[str, Any]:
     """Train, or continue, until the run ends or reaches `stop_at_step`. Returns the last step's metrics."""
-    with open_run(config, world) as run:
+    with world.explaining_losses(), open_run(config, world) as run:
         if run.start.finished or run.start.step >= (config.train.stop_at_step or float("inf")):
             log.info("Nothing to do: the run %s.", "is finished" if run.start.finished else "is at train.stop_at_step")
             return {"step": run.start.step}

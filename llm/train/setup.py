@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 
 from llm.checkpoint.manifest import Checkpoint, Position, list_checkpoints
 from llm.config.schema import RunConfig
 from llm.data.shards import ShardSet
-from llm.engine.fsdp import FsdpEngine
-from llm.engine.protocol import Engine
+from llm.engine import build_engine
+from llm.engine.base import Engine
 from llm.errors import UserError
 from llm.files import exclusive
 from llm.parallel.device import describe_device, missing_compiler, supports
@@ -50,13 +51,15 @@ def open_run(config: RunConfig, world: World) -> Iterator[Run]:
     with ExitStack() as stack:
         if world.is_main:
             stack.enter_context(exclusive(out))
-        world.connect()
+        world = replace(world, timeout=timedelta(minutes=config.parallel.timeout_minutes))
+        if world.size > 1:
+            world.connect()
         if len(set(world.gather(start.step))) > 1:
             raise UserError(
                 f"The ranks see different checkpoints in {out}. Put `out` on a disk that all of them share."
             )
         config = world.gather(config)[0]  # a default that rests on a measurement must not differ between ranks
-        engine = FsdpEngine(config, world, checkpoint)
+        engine = build_engine(config, world, checkpoint)
         _announce(plan, engine, start)
         peak = None if device.is_gpu and device.name not in GPUS else device.tflops * 1e12 * world.size
         yield Run(config, world, shards, engine, start, peak, Records(config, start.step) if world.is_main else None)

@@ -21,5 +21,5 @@ def validate(run: Run, loader: Loader) -> dict[str, float]:
             yield batch
 
     nats = run.engine.eval_step(counted())
-    num_targets, num_bytes = run.world.sum(torch.tensor(counts, device=run.world.device)).tolist()
+    num_targets, num_bytes = (run.world.sum(torch.tensor(counts, device=run.world.device)) // loader.copies).tolist()
     return {"val_loss": nats / num_targets, "val_bpb": nats / math.log(2) / max(num_bytes, 1)}

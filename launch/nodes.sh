@@ -1,0 +1,5 @@
+#!/usr/bin/env bash
+# Train on several nodes. On each of them: launch/nodes.sh NODES HOST[:PORT] CONFIG [KEY=VALUE...]
+# HOST is one of the nodes, which all can reach. RANKS sets the processes on each; on a CPU it must be given.
+exec torchrun --nnodes "${1:?the number of nodes}" --nproc-per-node "${RANKS:-gpu}" \
+  --rdzv-backend c10d --rdzv-endpoint "${2:?the host of one node}" -m llm train "${@:3}"

@@ -1,0 +1,104 @@
+from __future__ import annotations
+
+import logging
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from llm.cli.common import Json, Overrides, one_process, show, size
+from llm.errors import UserError
+
+if TYPE_CHECKING:
+    from llm.config.schema import RunConfig
+
+log = logging.getLogger(__name__)
+
+LIBRARIES = ("llm-pretrain", "torch", "triton", "deepspeed", "accelerate", "transformers", "tokenizers")
+
+
+def command(
+    config: Annotated[str | None, typer.Argument(help="A YAML file or a preset to check.")] = None,
+    overrides: Overrides = None,
+    gpus: Annotated[
+        int | None, typer.Option(parser=size, metavar="N", help="Dry run: trace a step for this many GPUs.")
+    ] = None,
+    gpu: Annotated[str | None, typer.Option(help="Their kind; h100 unless given.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Check the installation, or a config before money is spent on it."""
+    from llm.config.load import load_config
+
+    if config is None:
+        if gpus is not None or gpu:
+            raise UserError("A dry run needs a CONFIG, such as `llm check llama4-scout --gpus 512`.")
+        _check_installation(as_json)
+    else:
+        one_process("check --gpus")
+        settings = load_config(config, overrides or [], {"out": "runs/checked", "data.path": "shards"})
+        _dry_run(settings, gpu or "h100", 1 if gpus is None else gpus, as_json)
+
+
+def _check_installation(as_json: bool) -> None:
+    """Under a launcher, it also shows that all ranks reach each other."""
+    from importlib.metadata import distributions
+
+    import torch
+
+    from llm.parallel.device import describe_device, missing_compiler
+    from llm.parallel.world import World
+
+    world = World.detect()
+    device, missing = describe_device(world.device), missing_compiler(world.device)
+    versions = {package.name.replace("_", "-"): package.version for package in distributions()}
+    with world.explaining_losses():
+        world.connect()
+        num_ranks = int(world.sum(torch.ones((), device=world.device)))
+    result = {
+        "versions": {name: versions.get(name, "missing") for name in LIBRARIES},
+        "device": device.name,
+        "gpus": torch.cuda.device_count(),
+        "ranks": num_ranks,
+        "memory_gib": device.memory_gib,
+        "tflops": device.tflops,
+        "bf16": device.has_bf16,
+        "compiler": f"needs {missing}" if missing else "ready",
+    }
+    if world.is_main:
+        show(result, as_json)
+    world.leave()
+
+
+def _dry_run(given: RunConfig, gpu: str, num_ranks: int, as_json: bool) -> None:
+    from llm.cli.target import find_device, note_assumptions, planned_setting
+    from llm.config.layout import Grid
+    from llm.plan.recipe import resolve
+
+    device = find_device(gpu)
+    setting = planned_setting(given, None, device, num_ranks)
+    config = resolve(given, setting)
+    note_assumptions(setting)
+
+    from llm.train.dry_run import dry_run
+
+    log.info("Tracing one step")
+    ranks = list(dry_run(config, device, num_ranks))
+    peak = max(rank.peak for rank in ranks)
+    result: dict[str, Any] = {
+        "gpu": device.name,
+        "gpus": num_ranks,
+        "mesh": asdict(Grid.of(config, num_ranks)),
+        **config.train.model_dump(include={"batch_size", "micro_batch_size", "recompute"}),
+        "memory_gib": peak,
+        "fits": peak <= device.memory_gib,
+    }
+    rows = [{"first": r.ranks[0], "last": r.ranks[-1], "state_gib": r.state, "memory_gib": r.peak} for r in ranks]
+    table = {
+        f"ranks {r.ranks[0]} to {r.ranks[-1]}": f"{r.peak:,.1f} GiB at the peak, {r.state:,.1f} of state" for r in ranks
+    }
+    show(result | ({"ranks": rows} if as_json else table), as_json)
+    if not result["fits"]:
+        raise UserError(
+            f"A rank needs {peak:,.0f} GiB, and one {device.name} has {device.memory_gib:,.0f}. "
+            "Use more GPUs, another layout, or a smaller micro-batch."
+        )

@@ -1,0 +1,40 @@
+"""The machine and the data that `llm plan` and `llm check` work out a run for, which need not be here."""
+
+import logging
+from pathlib import Path
+
+from llm.config.schema import AUTO, RunConfig
+from llm.data.shards import ShardSet
+from llm.errors import UserError
+from llm.plan.hardware import Device, find_gpu
+from llm.plan.recipe import Setting
+
+log = logging.getLogger(__name__)
+
+ASSUMED_VOCAB = 32768
+
+
+def find_device(name: str) -> Device:
+    if name != "local":
+        return find_gpu(name)
+    from llm.parallel.device import describe_device
+    from llm.parallel.world import World
+
+    return describe_device(World.detect().device)
+
+
+def planned_setting(config: RunConfig | None, data: Path | None, device: Device, num_ranks: int) -> Setting:
+    if not 1 <= num_ranks <= 2**20:
+        raise UserError("--gpus must be from 1 to 1,048,576.")
+    if config and Path(config.data.path).is_dir():
+        data = Path(config.data.path)
+    if data:
+        shards = ShardSet(data)
+        return Setting(device, num_ranks, shards.manifest.vocab_size, shards.train.num_tokens)
+    vocab_size = config.model.vocab_size if config and config.model.vocab_size != AUTO else ASSUMED_VOCAB
+    return Setting(device, num_ranks, vocab_size)
+
+
+def note_assumptions(setting: Setting) -> None:
+    if setting.data_tokens is None:
+        log.info("No shards were read, so this assumes %d ids and unlimited text.", setting.vocab_size)

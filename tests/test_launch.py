@@ -1,0 +1,123 @@
+"""The scripts in launch/ and docker/, and what real launchers do to a run."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from llm.config.load import to_yaml
+from llm.train.loop import train
+from tests.support import CPU, ROOT, assert_same_curve, run_llm, wait_for
+
+ENV = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+ENV["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{ENV['PATH']}"
+COMMON = {"data.seq_len": 36, "model.num_experts": 4, "train.batch_size": 8, "train.steps": 6}
+
+
+@pytest.fixture
+def config(run, tmp_path):
+    """A config file, whose curve in one process is in `alone`."""
+    train(run(COMMON | {"out": str(tmp_path / "alone")}), CPU)
+    (tmp_path / "run.yaml").write_text(to_yaml(run(COMMON)))
+    return tmp_path / "run.yaml"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def started(command, log, **env):
+    with log.open("w") as file:
+        process = psutil.Popen(list(map(str, command)), stdout=file, stderr=file, env=ENV | env)
+    try:
+        yield process
+    finally:
+        for member in [*process.children(recursive=True), process] if process.poll() is None else ():
+            member.kill()
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces joined by a cable, as command prefixes. Each has an address and a name of its own."""
+    names = [f"llm{os.getpid()}{side}" for side in "ab"]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
+        pytest.skip("needs the right to make network namespaces")
+    try:
+        steps = [f"netns add {names[1]}", "link add wire netns {} type veth peer name wire netns {}".format(*names)]
+        for number, name in enumerate(names, 1):
+            steps += [f"-n {name} {step}" for step in (f"addr add 10.77.0.{number}/24 dev wire", "link set wire up")]
+            steps += [f"-n {name} link set lo up"]
+        for step in steps:
+            subprocess.run(["ip", *step.split()], check=True)
+        rename = "import os, socket, sys; socket.sethostname(sys.argv[1]); os.execvp(sys.argv[2], sys.argv[2:])"
+        yield [
+            ["ip", "netns", "exec", name, "unshare", "--uts", sys.executable, "-c", rename, f"10.77.0.{number}"]
+            for number, name in enumerate(names, 1)
+        ]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+@contextmanager
+def two_nodes(hosts, config, *overrides, ranks=1):
+    script = [ROOT / "launch/nodes.sh", 2, "10.77.0.1:29400", config, *overrides]
+    env = {"RANKS": str(ranks), "GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"}
+    with ExitStack() as stack:
+        logs = [config.with_name(f"node{number}.log") for number in (0, 1)]
+        yield (
+            [stack.enter_context(started(host + script, log, **env)) for host, log in zip(hosts, logs, strict=True)],
+            logs,
+        )
+
+
+@pytest.mark.parametrize("layout", [["parallel.replicate=2", "parallel.expert=2"], ["parallel.engine=zero3"]])
+def test_two_nodes_train_like_one_process(hosts, config, layout):
+    with two_nodes(hosts, config, *layout, ranks=2) as (nodes, logs):
+        assert [node.wait(200) for node in nodes] == [0, 0], [log.read_text() for log in logs]
+    assert sorted(log.read_text().count("Saved") for log in logs) == [0, 1]
+    assert_same_curve(config.with_name("run"), config.with_name("alone"))
+
+
+@pytest.mark.parametrize(("how", "engine"), [(signal.SIGKILL, "zero2"), (signal.SIGSTOP, "fsdp")])
+def test_when_a_rank_dies_or_hangs_the_others_end_with_an_error(hosts, config, how, engine):
+    overrides = ["train.steps=1e6", "parallel.timeout_minutes=0.15", f"parallel.engine={engine}"]
+    with two_nodes(hosts, config, *overrides) as (nodes, logs):
+        wait_for(lambda: any("step 1 " in log.read_text() for log in logs))
+        nodes[1].children()[0].send_signal(how)
+        began = time.monotonic()
+        assert nodes[0].wait(60) != 0 and time.monotonic() - began < 30
+    assert "lost contact with another rank" in logs[0].read_text()
+
+
+@pytest.mark.parametrize(("script", "engine"), [("torchrun.sh", "zero1"), ("accelerate.sh", "fsdp")])
+def test_the_launchers_of_one_node(config, script, engine):
+    command, log = [ROOT / "launch" / script, config, f"parallel.engine={engine}", "--json"], config.with_name("log")
+    with started(command, log, RANKS="2", PORT=str(free_port())) as process:
+        assert process.wait(200) == 0, log.read_text()
+    assert_same_curve(config.with_name("run"), config.with_name("alone"))
+    report = json.loads(run_llm("inspect", config.with_name("run"), "--json").stdout)
+    assert (report["engine"], report["mesh"]["shard"]) == (engine, 2)
+    assert report["params_per_rank"] == pytest.approx(report["total_params"] / 2, rel=0.01)
+
+
+def test_check_counts_the_ranks():
+    assert json.loads(run_llm("check", "--json", ranks=2).stdout)["ranks"] == 2
+
+
+@pytest.mark.parametrize(("linter", "pattern"), [("shellcheck", "*/*.sh"), ("hadolint", "docker/*.Dockerfile")])
+def test_the_scripts_and_images_pass_their_linters(linter, pattern):
+    done = subprocess.run([linter, *ROOT.glob(pattern)], capture_output=True, text=True, env=ENV)
+    assert done.returncode == 0, done.stdout + done.stderr
