@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
-from llm.errors import UserError
+from llm.errors import Damaged, UserError
 
 MANIFEST = "manifest.json"
 STAGING = ".llm-partial"
@@ -92,27 +92,43 @@ def sha256(path: Path) -> str:
 def check_file(path: Path, num_bytes: int, checksum: str | None = None) -> None:
     """Hold a file to the size, and optionally the checksum, that its manifest records."""
     if not path.is_file():
-        raise UserError(f"{path} is missing. Restore it from a copy.")
+        raise Damaged(f"{path} is missing. Restore it from a copy.")
     if (size := path.stat().st_size) != num_bytes:
-        raise UserError(f"{path} is damaged: it has {size:,} bytes instead of {num_bytes:,}. Restore it from a copy.")
+        raise Damaged(f"{path} is damaged: it has {size:,} bytes instead of {num_bytes:,}. Restore it from a copy.")
     if checksum is not None and sha256(path) != checksum:
-        raise UserError(f"{path} is damaged: its checksum has changed. Restore it from a copy.")
+        raise Damaged(f"{path} is damaged: its checksum has changed. Restore it from a copy.")
 
 
 def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
+def fields_checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
 def read_manifest(folder: Path, schema: type[Manifest]) -> Manifest:
-    """Parse a folder's manifest. `schema` states, as defaults, the `format` and newest `version` that it reads."""
     path = folder / MANIFEST
+    if not path.exists():
+        raise Damaged(f"{path} is missing. Restore it from a copy.")
+    return parse_manifest(path.read_bytes(), str(path), schema)
+
+
+def parse_manifest(text: bytes, path: str, schema: type[Manifest]) -> Manifest:
+    """`schema` states, as defaults, the `format` and the newest `version` that it reads."""
     kind, newest = schema.model_fields["format"].default, schema.model_fields["version"].default
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(text)
         if not isinstance(fields, dict) or fields.get("format") != kind:
             raise ValueError(f"its format is not {kind}")
-        if fields["version"] > newest:
-            raise ValueError(f"it has version {fields['version']}, which needs a newer llm-pretrain")
+        checksum = fields.pop("checksum", None)
+        # A flipped bit can raise the version too.
+        if fields["version"] > newest and checksum != fields_checksum(fields | {"version": newest}):
+            raise UserError(f"{path} has version {fields['version']}, which needs a newer llm-pretrain.")
+        if checksum not in (None, fields_checksum(fields)):
+            raise ValueError("it is damaged, and its checksum has changed")
         return schema.model_validate(fields)
+    except UserError:
+        raise
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} cannot be read: {error}") from None
+        raise Damaged(f"{path} cannot be read: {error}") from None

@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from llm.checkpoint.manifest import Checkpoint, list_checkpoints
 from llm.config.load import build_config, merge
 from llm.data.batches import Batch
 from llm.engine import build_engine
@@ -23,6 +24,7 @@ from llm.model.decoder import Decoder
 from llm.parallel.world import World
 from llm.plan.hardware import Device
 from llm.plan.recipe import Setting, resolve
+from llm.train.records import History
 
 ROOT = Path(__file__).parents[1]
 VOCAB = 301
@@ -163,6 +165,29 @@ def metrics(run):
     return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
 
 
+def checksums(run):
+    return [file.sha256 for file in Checkpoint.find(Path(run)).manifest.files]
+
+
+def curve(run):
+    return [(line["step"], line["loss"], line["grad_norm"], line["lr"]) for line in metrics(run)]
+
+
+def saved_steps(run):
+    return [int(folder.name.removeprefix("step-")) for folder in list_checkpoints(Path(run))]
+
+
+def events(run, kind):
+    return [event for event in History.read(Path(run)).events if event.kind == kind]
+
+
+def forked():
+    """Starts processes quickly, from one that has imported everything."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support", "llm.parallel.fsdp", "llm.train.loop", "torch._dynamo"])
+    return context
+
+
 def assert_same_curve(run, reference):
     for actual, expected in zip(metrics(run), metrics(reference), strict=True):
         for key in ("step", "tokens", "lr", "loss", "grad_norm", "val_loss", "val_bpb"):
@@ -185,8 +210,7 @@ def run_llm(*args, ranks=1, cwd=None, gpu=False):
 
 def on_ranks(size, function, *args, device="cpu"):
     """Call function(world, *args) on each rank, and return their results. A hang is a failure."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support", "torch.distributed.fsdp", "torch._dynamo", "llm.parallel.fsdp"])
+    context = forked()
     with tempfile.TemporaryDirectory() as folder:
         ranks = [context.Process(target=_rank, args=(i, size, folder, device, function, args)) for i in range(size)]
         for rank in ranks:

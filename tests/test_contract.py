@@ -251,6 +251,17 @@ def a_sharded_engine_frees_gathered_blocks_after_their_forward_pass(build):
     assert len(storages) == 15 and max(alive) <= 3
 
 
+@check(*AXES)
+def details_and_logits_equal_those_of_one_process(build):
+    results = []
+    for engine in (build({}), build({}, alone=True)):
+        results.append([engine.next_logits([5, 300, 7], 9), engine.next_logits(list(range(20)), 20)])
+        results[-1] += [*map(torch.tensor, engine.train_step(own(engine, batch_of()), 0.01, detailed=True).details)]
+    assert_close(*results, rtol=1e-4, atol=1e-5)
+    model = build({}, alone=True).stages[0].model
+    assert_close(results[0][0], model.logits(torch.tensor([[5, 300, 7]]))[0, -1].detach(), rtol=1e-4, atol=1e-5)
+
+
 def run_checks(world):
     failures = {}
     for (name, layout), function in CHECKS.items():

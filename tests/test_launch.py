@@ -16,7 +16,20 @@ import pytest
 
 from llm.config.load import to_yaml
 from llm.train.loop import train
-from tests.support import CPU, ROOT, assert_same_curve, run_llm, wait_for
+from llm.train.records import read_lines
+from tests.support import (
+    CPU,
+    ROOT,
+    assert_same_curve,
+    checksums,
+    curve,
+    events,
+    on_ranks,
+    run_llm,
+    saved_steps,
+    wait_for,
+)
+from tests.test_ranks import train_on
 
 ENV = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
 ENV["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{ENV['PATH']}"
@@ -121,3 +134,53 @@ def test_check_counts_the_ranks():
 def test_the_scripts_and_images_pass_their_linters(linter, pattern):
     done = subprocess.run([linter, *ROOT.glob(pattern)], capture_output=True, text=True, env=ENV)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def steps_done(run):
+    return len(list(read_lines(run / "metrics.jsonl")))
+
+
+LONG = ["train.steps=1e6", "eval.every=1e6", "checkpoint.every=1e6"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_saves_and_ends_one_process(config, number):
+    run, log = config.with_name("run"), config.with_name("log")
+    with started([sys.executable, "-m", "llm", "train", config, *LONG], log) as process:
+        wait_for(lambda: steps_done(run) > 2)
+        process.send_signal(number)
+        assert process.wait(60) == 128 + number
+    assert saved_steps(run) == [steps_done(run)] and "Traceback" not in log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("target", "number", "more"),
+    [
+        ("worker", signal.SIGTERM, ["parallel.engine=zero2"]),
+        ("launcher", signal.SIGUSR1, ["eval.every=1", "eval.tokens=1e6", "train.micro_batch_size=1"]),
+        ("launcher", signal.SIGKILL, []),
+    ],
+)
+def test_a_signal_makes_all_ranks_save_the_same_step(config, target, number, more):
+    run, log = config.with_name("run"), config.with_name("log")
+    with started([ROOT / "launch/torchrun.sh", config, *LONG, *more], log, RANKS="2") as launcher:
+        wait_for(lambda: steps_done(run) > 1)
+        workers = launcher.children()
+        (launcher if target == "launcher" else workers[-1]).send_signal(number)
+        launcher.wait(60)
+        wait_for(lambda: all(not worker.is_running() or worker.status() == "zombie" for worker in workers))
+    assert saved_steps(run)[-1] == steps_done(run) == events(run, "stop")[0].step
+    assert run_llm("inspect", run, "--verify").returncode == 0
+
+
+def test_torchrun_restarts_a_run_whose_worker_was_killed(run, tmp_path):
+    changes = COMMON | {"train.steps": 40, "checkpoint.every": 3, "model.num_layers": 2}
+    on_ranks(2, train_on, run(changes | {"out": str(tmp_path / "straight")}))
+    (config := tmp_path / "run.yaml").write_text(to_yaml(run(changes)))
+    with started([ROOT / "launch/torchrun.sh", config], tmp_path / "log", RANKS="2", RESTARTS="2") as launcher:
+        for step, rank in ((8, -1), (20, 0)):
+            wait_for(lambda step=step: steps_done(tmp_path / "run") > step or launcher.poll() is not None)
+            launcher.children()[rank].kill()
+        assert launcher.wait(100) == 0, (tmp_path / "log").read_text()
+    assert curve(tmp_path / "run") == curve(tmp_path / "straight")
+    assert checksums(tmp_path / "run") == checksums(tmp_path / "straight")

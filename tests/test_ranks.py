@@ -1,5 +1,7 @@
 """Whole runs on several ranks."""
 
+import shutil
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -10,7 +12,7 @@ from llm.errors import UserError
 from llm.optim import muon
 from llm.optim.optimizer import Optimizer
 from llm.train.loop import train
-from tests.support import CPU, assert_same_curve, metrics, on_ranks, parallel
+from tests.support import CPU, assert_same_curve, events, metrics, on_ranks, parallel
 from tests.test_layouts import assert_same_training, first_steps
 
 COMMON = {"data.seq_len": 36, "model.num_experts": 4, "train.batch_size": 12, "eval.every": 2, "eval.tokens": 7 * 36}
@@ -38,6 +40,7 @@ def train_on(world, *configs):
 
 
 def test_a_run_moves_between_engines_and_layouts(run, tmp_path):
+    """Also through the mirror: each leg begins on an empty disk."""
     legs = {
         2: ["", "engine=zero1", "pipeline=2 interleave=2"],
         3: ["engine=zero3", "engine=zero2 offload=1", "replicate=3"],
@@ -48,10 +51,13 @@ def test_a_run_moves_between_engines_and_layouts(run, tmp_path):
         iter(range(2, 20, 2)),
     )
     train(run(common | {"out": str(tmp_path / "straight")}), CPU)
+    common |= {"checkpoint.mirror": f"file://{tmp_path}/mirror", "checkpoint.every": 1}
     for size, layouts in legs.items():
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
         on_ranks(size, train_on, *(run(common | parallel(x) | {"train.stop_at_step": next(stops)}) for x in layouts))
     train(run(common), CPU)
     assert_same_curve(tmp_path / "run", tmp_path / "straight")
+    assert len(events(tmp_path / "run", "resume")) == 9
 
 
 def applied_rates(world, configs):
@@ -94,7 +100,7 @@ def full_disk_on_rank_1(world, config):
         raise OSError(28, "No space left on device")
 
     if world.rank == 1:
-        tensors.flush = fail
+        tensors.save_file = fail
     with pytest.raises(UserError) as error:
         train(config, world)
     return str(error.value)
@@ -107,3 +113,14 @@ def test_one_ranks_failed_write_fails_the_save_and_keeps_the_last(run, tmp_path)
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000002"]
     train(run({"train.stop_at_step": 4, "checkpoint.keep": 1}), CPU)
     assert [path.name for path in list_checkpoints(tmp_path / "run")] == ["step-000004"]
+
+
+def train_in_own_folder(world, config):
+    with pytest.raises(UserError) as error:
+        train(config.model_copy(update={"out": f"{config.out}{world.rank}"}), world)
+    return str(error.value)
+
+
+def test_ranks_that_do_not_share_the_run_folder_are_found_before_the_first_step(run, tmp_path):
+    assert all("Rank 1 does not see" in message for message in on_ranks(2, train_in_own_folder, run()))
+    assert not list(tmp_path.glob("run*/*"))

@@ -22,15 +22,7 @@ from llm.prep.shard import write_shards
 from llm.prep.sources import Corpus
 from llm.train import setup
 from llm.train.loop import train
-from tests.support import CPU, DEVICE, VOCAB, metrics, prose, write_jsonl
-
-
-def checksums(run):
-    return [file.sha256 for file in Checkpoint.find(Path(run)).manifest.files]
-
-
-def curve(run):
-    return [(line["step"], line["loss"], line["grad_norm"], line["lr"]) for line in metrics(run)]
+from tests.support import CPU, DEVICE, VOCAB, checksums, curve, metrics, prose, write_jsonl
 
 
 def test_a_run_learns_and_records_every_step(trained):
@@ -106,27 +98,11 @@ def test_a_kill_at_any_point_of_a_save_loses_nothing(run, tmp_path, monkeypatch)
     assert 10 < fatal < 99
 
 
-def test_lasting_nans_end_the_run_and_spare_its_checkpoint(run, tmp_path, monkeypatch):
-    config = run({"checkpoint.every": 1, "checkpoint.keep": 1})
-    accumulate = FsdpEngine.accumulate
-
-    def poisoned(engine, batches):
-        if engine.optimizer.count == 3:
-            engine.stages[0].model.norm.weight.data.fill_(torch.nan)
-        return accumulate(engine, batches)
-
-    monkeypatch.setattr(FsdpEngine, "accumulate", poisoned)
-    with pytest.raises(UserError, match="step 3 is intact"):
-        train(config, CPU)
-    assert [path.name for path in list_checkpoints(tmp_path / "run")] == ["step-000003"]
-    assert "NaN" not in (tmp_path / "run" / "metrics.jsonl").read_text()
-
-
 @pytest.mark.parametrize(
     "change",
     [
-        {"optim.lr": 0.5},
-        {"train.steps": 20},
+        {"optim.name": "adamw"},
+        {"cooldown_from": "elsewhere"},
         {"train.batch_size": 3},
         {"data.seq_len": 20},
         {"seed": 1},
@@ -160,7 +136,7 @@ def test_resuming_on_other_data_is_refused(run, trained, tokenizer, tmp_path):
 def test_a_damaged_checkpoint_is_named(trained, tmp_path):
     folder = Checkpoint.find(Path(shutil.copytree(trained, tmp_path / "run"))).folder
     manifest = json.loads((folder / "manifest.json").read_text())
-    del manifest["files"][0]["boxes"]["norm.weight"]
+    del manifest["files"][0]["boxes"]["norm.weight"], manifest["checksum"]
     (folder / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(UserError, match=r"lacks all or part of norm\.weight"):
         llm.load(folder)

@@ -1,6 +1,8 @@
 """What a checkpoint says about itself, and finding one. docs/checkpoints.md describes the format."""
 
+import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,8 @@ from llm.config.schema import RunConfig
 from llm.data import tokenizer
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
-from llm.files import MANIFEST, check_file, read_manifest
+from llm.files import MANIFEST, check_file, fields_checksum, flush, read_manifest, sha256
+from llm.optim.schedule import Turn
 
 FOLDER = "checkpoints"  # inside a run folder
 WEIGHTS = "model"  # the group of tensors that is enough to use the model
@@ -24,6 +27,16 @@ class Position(BaseModel):
     seconds: float = 0.0  # wall time over all of its starts
     budget_seconds: float = 0.0  # the part of that which counts against `train.minutes`
     finished: bool = False
+    turn: Turn | None = None
+    skips: list[tuple[int, int]] = []
+    losses: list[float | None] = []  # of the latest steps, for the guard; None where the update was skipped
+    suspect_since: int | None = None  # the first step of a spike that may yet pass
+    val_loss: float | None = None  # if this step was validated
+    best_loss: float | None = None
+    stale: int = 0  # validations since the best
+
+    def but(self, **changes: Any) -> "Position":
+        return self.model_copy(update=changes)
 
 
 class Layout(BaseModel):
@@ -43,6 +56,17 @@ class File(BaseModel):
     group: str
     boxes: dict[str, tuple[list[int], list[int]]]  # for each tensor in it: where its part starts, and its shape
 
+    @classmethod
+    def describe(cls, path: Path, group: str, boxes: dict[str, tuple[list[int], list[int]]]) -> "File":
+        """Of a file that has just been written, which is also made durable."""
+        flush(path)
+        return cls(name=path.name, bytes=path.stat().st_size, sha256=sha256(path), group=group, boxes=boxes)
+
+    @property
+    def place(self) -> str:
+        """Inside the checkpoint's folder, whatever the manifest says."""
+        return f"{tokenizer.FOLDER}/" * (self.group == tokenizer.FOLDER) + Path(self.name).name
+
 
 class CheckpointManifest(BaseModel):
     format: str = "llm-checkpoint"
@@ -53,12 +77,20 @@ class CheckpointManifest(BaseModel):
     data_fingerprint: str
     layout: Layout
     files: list[File] = []
+    extra: bool = False  # saved only for its validation loss, so it is not one of the latest that are kept
+    first: bool = False  # the run had saved nothing before
+    checksum: str | None = None  # of all the other fields
+
+    def to_json(self) -> str:
+        fields = self.model_dump(mode="json", exclude={"checksum"})
+        return json.dumps(fields | {"checksum": fields_checksum(fields)})
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder, CheckpointManifest)
+        self.verified = False  # whether the checksums of all files are known to hold
         self.config: RunConfig = build_config(flatten(self.manifest.config))
 
     @classmethod
@@ -77,8 +109,8 @@ class Checkpoint:
         return Tokenizer.load(self.folder / tokenizer.FOLDER, self.manifest.tokenizer_fingerprint)
 
     def check(self, file: File, checksum: bool = True) -> Path:
-        path = self.folder / Path(file.name).name
-        check_file(path, file.bytes, file.sha256 if checksum else None)
+        path = self.folder / file.place
+        check_file(path, file.bytes, file.sha256 if checksum and not self.verified else None)
         return path
 
 
@@ -88,5 +120,9 @@ def checkpoint_folder(run: Path, step: int) -> Path:
 
 def list_checkpoints(run: Path) -> list[Path]:
     """A run's finished checkpoints, oldest first."""
-    found = [path for path in (run / FOLDER).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    return [run / FOLDER / name for name in by_step(path.name for path in (run / FOLDER).glob("step-*")).values()]
+
+
+def by_step(names: Iterable[str]) -> dict[int, str]:
+    """Those that are checkpoints' names, oldest first."""
+    return dict(sorted((int(match[1]), name) for name in names if (match := re.fullmatch(r"step-(\d+)", name))))

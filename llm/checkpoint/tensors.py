@@ -13,7 +13,6 @@ from torch import Tensor
 
 from llm.checkpoint.manifest import Checkpoint, File
 from llm.errors import UserError
-from llm.files import flush, sha256
 from llm.parallel.pieces import Piece
 
 
@@ -27,9 +26,8 @@ def write_tensors(folder: Path, group: str, pieces: Mapping[str, Piece], rank: i
     for index, own in by_file.items():
         path = folder / f"{group}-{rank:05d}{f'-{index}' if index else ''}.safetensors"
         save_tensors({name: box for name, (_, box) in own.items()}, path)
-        flush(path)
         boxes = {name: (list(offset), list(box.shape)) for name, (offset, box) in own.items()}
-        files.append(File(name=path.name, bytes=path.stat().st_size, sha256=sha256(path), group=group, boxes=boxes))
+        files.append(File.describe(path, group, boxes))
     return files
 
 

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 import typer
 
-from llm.cli import check, export, generate, inspect, plan, quickstart, shard, tokenizer, train
-from llm.errors import UserError
+from llm.cli import check, export, generate, inspect, plan, quickstart, report, shard, tokenizer, train
+from llm.errors import Interrupted, UserError
 
 GRACE_SECONDS = 10
 
@@ -21,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for verb in (quickstart, tokenizer, shard, inspect, plan, check, train, generate, export):
+for verb in (quickstart, tokenizer, shard, inspect, plan, check, train, report, generate, export):
     app.command(verb.__name__.rpartition(".")[2])(verb.command)
 
 
@@ -38,6 +38,9 @@ def main() -> None:
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
         app(prog_name="llm")
+    except Interrupted as interrupted:
+        log.info("%s", interrupted)
+        _exit(128 + interrupted.signal)
     except UserError as error:
         _fail(str(error))
     except OSError as error:
@@ -49,6 +52,10 @@ def _fail(message: str) -> NoReturn:
         # A mistake usually strikes every rank. The first reports it, and the launcher then ends the others.
         time.sleep(GRACE_SECONDS)
     print(f"error: {message}", file=sys.stderr, flush=True)
+    _exit(2)
+
+
+def _exit(status: int) -> NoReturn:
     if os.environ.get("WORLD_SIZE", "1") != "1":
-        os._exit(2)  # other ranks may be inside a collective, which an orderly exit would wait for
-    sys.exit(2)
+        os._exit(status)  # other ranks may be inside a collective, which an orderly exit would wait for
+    sys.exit(status)

@@ -2,6 +2,8 @@ from __future__ import annotations
 
 import logging
 from dataclasses import asdict
+from itertools import count
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -33,6 +35,8 @@ def command(
         if gpus is not None or gpu:
             raise UserError("A dry run needs a CONFIG, such as `llm check llama4-scout --gpus 512`.")
         _check_installation(as_json)
+    elif gpus is None and gpu is None:
+        _preflight(load_config(config, overrides or []), as_json)
     else:
         one_process("check --gpus")
         settings = load_config(config, overrides or [], {"out": "runs/checked", "data.path": "shards"})
@@ -66,6 +70,35 @@ def _check_installation(as_json: bool) -> None:
     }
     if world.is_main:
         show(result, as_json)
+    world.leave()
+
+
+def _preflight(config: RunConfig, as_json: bool) -> None:
+    from llm.data.shards import ShardSet
+
+    ShardSet(Path(config.data.path))  # a wrong path need not wait for torch to load
+    if Path(config.out).is_file():
+        raise UserError(f"out={config.out} is a file. Give a folder.")
+
+    from llm.parallel.world import World
+    from llm.train.preflight import preflight
+
+    names = (Path(config.out, f"lr-range{f'-{number}' if number > 1 else ''}.png") for number in count(1))
+    world, plot, findings = World.detect(), next(path for path in names if not path.exists()), []
+    with world.explaining_losses():
+        for finding in preflight(config, world, plot):
+            findings.append(finding)
+            if world.is_main and not as_json:
+                print(
+                    f"{'ok' if finding.passed else 'FAILED':6}  {finding.name.replace('_', ' '):12}  {finding.text}",
+                    flush=True,
+                )
+    failed = [finding.name.replace("_", " ") for finding in findings if not finding.passed]
+    if world.is_main and as_json:
+        checks = {finding.name: {"passed": finding.passed, "text": finding.text} for finding in findings}
+        show({"passed": not failed, "checks": checks, "plot": str(plot)}, as_json)
+    if failed:
+        raise UserError(f"The config failed these checks: {', '.join(failed)}.")
     world.leave()
 
 

@@ -17,7 +17,7 @@ from llm.errors import UserError
 _HERE = Path(__file__).parent
 # A wheel carries the presets inside the package; a checkout has them at its root.
 PRESETS = _HERE / "presets" if (_HERE / "presets").is_dir() else _HERE.parents[1] / "configs"
-PATH_KEYS = ("out", "data.path")
+PATH_KEYS = ("out", "data.path", "cooldown_from", "checkpoint.mirror")
 
 
 def preset_names() -> list[str]:
@@ -115,7 +115,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise UserError(f"`{text}` is not an override. Write key=value, such as train.steps=100.")
-    if key in PATH_KEYS:
+    if key in PATH_KEYS and (value != "null" or key in ("out", "data.path")):
         return key, value
     try:
         return key, yaml.load(value, _Loader)
@@ -128,6 +128,8 @@ def _explain(error: ErrorDetails) -> str:
     known = dict(schema_fields())
     if key.startswith("parallel.expert."):  # one error for each of the forms that it may take
         return f"parallel.expert={value}: write a whole number from 1, or max."
+    if key == "checkpoint.mirror":  # not repeated, because it may hold a password
+        return f"{key}: {error['msg'].removeprefix('Value error, ')}."
     if error["type"] == "missing":
         return f"{key} is required. Set it in the config, or add {key}=... to the command."
     if error["type"] == "extra_forbidden":

@@ -1,5 +1,6 @@
 """Every setting of a run, with its default and its meaning. The config reference is generated from this file."""
 
+import re
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, Self
 
@@ -36,11 +37,18 @@ def parse_size(value: Any) -> Any:
     raise UserError("write a whole number, such as 2000, 2e9 or 2B")
 
 
+def _without_secrets(url: str) -> str:
+    if re.search(r"://[^/]*:[^/]*@|\?.*=", url):
+        raise UserError("this would be saved and logged, so give credentials in the environment instead")
+    return url if "://" in url else str(user_path(url))
+
+
 Count = Annotated[int, BeforeValidator(parse_size), Field(ge=1)]
 CountOrZero = Annotated[int, BeforeValidator(parse_size), Field(ge=0)]
 Positive = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]
 NonNegative = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0)]
 PathText = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), AfterValidator(lambda p: str(user_path(p)))]
+Url = Annotated[str, Field(min_length=1), AfterValidator(_without_secrets)]
 Precision = Literal["bf16", "fp32", "fp16", "fp8"]
 Recompute = Literal["none", "selective", "full"]
 
@@ -211,6 +219,10 @@ class CheckpointConfig(Section):
     """Wall time between checkpoints, when `every` is null. Auto: 15."""
     keep: Count = AUTO
     """How many of the latest checkpoints are kept. Auto: 3."""
+    best: bool = True
+    """Also save at each validation that is the best so far, and keep the best checkpoint."""
+    mirror: Url | None = None
+    """An fsspec URL, such as `s3://bucket/run`, that gets a copy of each checkpoint. A run resumes from it too."""
 
 
 class EvalConfig(Section):
@@ -218,11 +230,26 @@ class EvalConfig(Section):
     """Steps between validations. The last step is always validated. Auto: about ten in a run."""
     tokens: Count = AUTO
     """The most tokens that a validation reads, always the same ones. Auto: about 3% of the run's time."""
+    patience: Count | None = None
+    """End the run after this many validations in a row without a new best loss."""
+
+
+class GuardConfig(Section):
+    patience: Annotated[Count, Field(ge=2, le=1000)] | None = 10
+    """Steps after which a loss spike counts as lasting. Null: only gradients that are not finite cause a rollback."""
+    rollbacks: CountOrZero = 3
+    """Rollbacks that are tried at one place in the run before it stops."""
 
 
 class LogConfig(Section):
-    wandb: None = None
-    """Only null is supported."""
+    wandb: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] | None = None
+    """A Weights & Biases project to log to."""
+    tensorboard: bool = False
+    """Write TensorBoard's files to `tensorboard/` in the run folder."""
+    every: Count = AUTO
+    """Steps between records of each layer's gradients, activations and expert loads. Auto: about 200 in a run."""
+    sample_tokens: Annotated[CountOrZero, Field(le=1024)] = 32
+    """Length of the sample text that is recorded now and then; 0 is none."""
 
 
 class RunConfig(Section):
@@ -232,6 +259,8 @@ class RunConfig(Section):
     """Decides the initial weights and the order of the data."""
     init_from: None = None
     """Only null is supported."""
+    cooldown_from: PathText | None = None
+    """A checkpoint of another run. This one continues from it, with a rate that falls to zero at this run's end."""
     model: ModelConfig
     data: DataConfig
     train: TrainConfig = TrainConfig()
@@ -239,6 +268,7 @@ class RunConfig(Section):
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
+    guard: GuardConfig = GuardConfig()
     log: LogConfig = LogConfig()
 
     @property

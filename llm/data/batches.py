@@ -3,7 +3,7 @@
 The token stream is cut into windows of `seq_len` inputs; a window's targets are the same tokens, one further on.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 
 from llm.config.layout import Grid, micro_batch_size
 from llm.config.schema import RunConfig
-from llm.data.order import window_at
+from llm.data.order import Skips, batch_number, window_at
 from llm.data.shards import Split
 
 IGNORE = -100  # a target that carries no loss
@@ -30,7 +30,6 @@ class Loader:
         grid = Grid.of(config, num_ranks)
         self._config = config
         self._rank, self._num_ranks = grid.data_rank(rank), grid.data
-        self.copies = num_ranks // grid.data  # the ranks that read each batch
         self._seq_len = config.data.seq_len
         self._share = config.train.batch_size // grid.data
         self._micro_size = micro_batch_size(config, self._share)
@@ -42,12 +41,12 @@ class Loader:
         windows = window_at(np.arange(first, first + self._share), num_windows, self._config.seed)
         return [self._read(split, windows[i : i + self._micro_size]) for i in range(0, self._share, self._micro_size)]
 
-    def train_steps(self, split: Split, first_step: int) -> Iterator[list[Batch]]:
+    def train_steps(self, split: Split, first_step: int, skips: Skips = ()) -> Generator[list[Batch], None, None]:
         """Steps without end, each read while the one before it trains."""
         with ThreadPoolExecutor(1) as pool:
-            ahead = pool.submit(self.train_step, split, first_step)
+            ahead = pool.submit(self.train_step, split, batch_number(first_step, skips))
             for step in count(first_step + 1):
-                batches, ahead = ahead.result(), pool.submit(self.train_step, split, step)
+                batches, ahead = ahead.result(), pool.submit(self.train_step, split, batch_number(step, skips))
                 yield batches
 
     def validation(self, split: Split) -> Iterator[Batch]:

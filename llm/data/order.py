@@ -1,11 +1,20 @@
 """The order of the samples: a pure function of the seed and the position in the run, in constant memory.
 
-A checkpoint records only its step, so this function is part of the checkpoint format and must never change.
+A checkpoint records only its step and any skips, so this order is part of its format and must never change.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 
 ROUNDS = 6
+
+# In the order of the rollbacks that made them: from this step on, read the batch that lies this many further on.
+Skips = Sequence[tuple[int, int]]
+
+
+def batch_number(step: int, skips: Skips) -> int:
+    return step + next((ahead for first_step, ahead in reversed(skips) if first_step <= step), 0)
 
 
 def window_at(positions: np.ndarray, num_windows: int, seed: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from llm.errors import UserError
+from llm.errors import Damaged
 from llm.files import write_json
 
 FOLDER = "tokenizer"  # its name inside shards and checkpoints
@@ -40,9 +40,9 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_file(str(folder / MODEL_FILE))
             tokenizer = cls(backend, names["eos_token"], names.get("bos_token"), names.get("pad_token"))
         except Exception as error:  # tokenizers raises the base class
-            raise UserError(f"{folder} does not hold a readable tokenizer: {error}") from None
+            raise Damaged(f"{folder} does not hold a readable tokenizer: {error}") from None
         if fingerprint not in (None, tokenizer.fingerprint):
-            raise UserError(
+            raise Damaged(
                 f"The tokenizer in {folder} has fingerprint {tokenizer.fingerprint}, but {folder.parent} was made "
                 f"with tokenizer {fingerprint}. Put the original back."
             )

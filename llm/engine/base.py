@@ -3,17 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from llm.checkpoint.manifest import WEIGHTS, Checkpoint, File, Layout
-from llm.checkpoint.tensors import TensorReader, write_tensors
+from llm.checkpoint.manifest import WEIGHTS, Checkpoint, Layout
+from llm.checkpoint.tensors import TensorReader
 from llm.config.layout import Grid
+from llm.config.rules import FP8_MULTIPLE
 from llm.config.schema import RunConfig
 from llm.data.batches import IGNORE, Batch
 from llm.engine.scaling import LossScale
@@ -21,9 +23,10 @@ from llm.engine.stage import Stage, Tally
 from llm.kernels import fp8
 from llm.kernels.attention import CORES, choose_attention
 from llm.kernels.experts import Dispatcher, grouped
-from llm.kernels.loss import ChunkedLoss, VocabPart, choose_softmax
+from llm.kernels.loss import ChunkedLoss, Loss, VocabPart, choose_softmax
 from llm.model.decoder import Decoder, Kernels
 from llm.model.init import initialize
+from llm.model.roles import layer_of
 from llm.optim.optimizer import Optimizer
 from llm.parallel.blocks import prepare_blocks
 from llm.parallel.pieces import Piece
@@ -34,11 +37,21 @@ from llm.plan.memory import loss_chunk_tokens
 Inputs = dict[str, Tensor]  # a micro-batch on the device
 
 
+class Details(NamedTuple):
+    """A step, layer by layer. Norms and sizes are of the embedding and then each block; the norms end with the head."""
+
+    grad_norms: list[float]
+    activation_rms: list[float]
+    expert_loads: list[list[float]]  # for each MoE layer, each expert's tokens over the mean
+
+
 class StepResult(NamedTuple):
     loss: float  # cross-entropy alone, over the global batch
     grad_norm: float  # before clipping
     applied: bool  # false if the gradient was not finite, and nothing was changed
     max_expert_load: float | None  # the busiest expert's tokens over the mean
+    dead_experts: int | None = None  # over all layers, those that got no token
+    details: Details | None = None
 
 
 class Engine(ABC):
@@ -50,11 +63,12 @@ class Engine(ABC):
         self._attention = choose_attention(world.kind, self.dtype, config.data.seq_len)
         self._flex = world.device.type == "cuda" and config.data.mask_documents
         self._softmax = choose_softmax(world.device, config.train.compile)
+        self._logits: Tensor | None = None
         self.stages, self.weights = self._build()
         self.optimizer = Optimizer(self.weights, config, world)
         self.loss_scale = LossScale(enabled=config.train.precision == "fp16")
         shape = (len(config.model.moe_layers), config.model.num_experts)
-        self.loads_LE = torch.full(shape, 1 / max(shape[1], 1), device=world.device)
+        self.loads_LE = torch.empty(shape, device=world.device)
         self.layout = Layout(
             engine=config.parallel.engine,
             mesh=asdict(self.grid),
@@ -66,28 +80,24 @@ class Engine(ABC):
                 "softmax": self._softmax,
             },
         )
-        if checkpoint:
-            self.load(checkpoint)
-        else:
-            for name, piece in self.weights.pieces().items():
-                for offset, box in piece.boxes():
-                    initialize(name, piece.shape[-1], offset, box, config.model, config.seed)
-            self.weights.publish()
+        self.load(checkpoint)
 
-    def train_step(self, micro_batches: Sequence[Batch], lr: float) -> StepResult:
+    def train_step(self, micro_batches: Sequence[Batch], lr: float, detailed: bool = False) -> StepResult:
         """One update, from the gradient of the summed loss over the step's global count of targets."""
-        result = self.weights.spend_grads(partial(self._update, self.accumulate(micro_batches), lr))
+        result = self.weights.spend_grads(partial(self._update, self.accumulate(micro_batches, detailed), lr))
         if math.isfinite(result.loss) and not result.applied and self.loss_scale.shrink():
-            return self.train_step(micro_batches, lr)  # an overflow costs time, but never a batch
+            return self.train_step(micro_batches, lr, detailed)  # an overflow costs time, but never a batch
         return result
 
-    def accumulate(self, micro_batches: Sequence[Batch]) -> Tally:
+    def accumulate(self, micro_batches: Sequence[Batch], detailed: bool = False) -> Tally:
         """Every backward pass of a step."""
         inputs = [to_device(batch, self.world.device) for batch in micro_batches]
         counted = torch.stack([(batch["targets_BT"] != IGNORE).sum() for batch in inputs]).sum()
         num_targets = (self.world.sum(counted) // (self.world.size // self.grid.data)).clamp(min=1)
         num_tokens = self.grid.data * sum(batch.tokens_BT.size for batch in micro_batches)
         tally = self._begin(Tally(self.loads_LE, num_targets, num_tokens, self.loss_scale.value))
+        if detailed:
+            tally.squares = torch.zeros(self.config.model.num_layers + 1, device=self.world.device)
         self._train(inputs)
         return tally
 
@@ -98,13 +108,33 @@ class Engine(ABC):
         self._evaluate(to_device(batch, self.world.device) for batch in micro_batches)
         return self.world.sum(tally.nats).item()
 
-    def save(self, folder: Path) -> list[File]:
-        groups = self.state().items()
-        return [file for group, pieces in groups for file in write_tensors(folder, group, pieces, self.world.rank)]
+    @torch.no_grad()
+    def next_logits(self, ids: Sequence[int], room: int) -> Tensor:
+        """After these ids, on every rank. They are padded to `room`, so that a sample's calls are of one shape."""
+        tokens = np.zeros((1, room + -room % (FP8_MULTIPLE * self.grid.sequence)), np.int64)
+        targets = np.full_like(tokens, IGNORE)
+        tokens[0, : len(ids)], targets[0, len(ids) - 1] = ids, 0
+        self._logits = logits = torch.zeros(self.config.model.vocab_size, device=self.world.device)
+        try:
+            with torch.compiler.set_stance("force_eager") if self.config.train.compile else nullcontext():
+                self.eval_step([Batch(tokens, targets)])
+        finally:
+            self._logits = None
+        return self.world.sum(logits).cpu() / self.grid.data
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        for group, pieces in self.state().items():
-            TensorReader(checkpoint, group).fill(pieces)
+    def load(self, checkpoint: Checkpoint | None) -> None:
+        """None is the state before the first step."""
+        if checkpoint:
+            for group, pieces in self.state().items():
+                TensorReader(checkpoint, group).fill(pieces)
+        else:
+            for name, piece in self.weights.pieces().items():
+                for offset, box in piece.boxes():
+                    initialize(name, piece.shape[-1], offset, box, self.config.model, self.config.seed)
+            for piece in self.state()["optimizer"].values():
+                piece.local.zero_()
+            self.loads_LE.fill_(1 / max(self.config.model.num_experts, 1))
+            self.loss_scale.reset()
         self.weights.publish()
 
     def state(self) -> dict[str, Mapping[str, Piece]]:
@@ -131,7 +161,8 @@ class Engine(ABC):
         """On the meta device."""
         model, train = self.config.model, self.config.train
         chunk_tokens = loss_chunk_tokens(model.vocab_size // self.grid.tensor, self.world.kind == "cuda")
-        kernels = Kernels(CORES[self._attention], dispatch, ChunkedLoss(self._softmax, chunk_tokens, part), self._flex)
+        loss = partial(self._head, ChunkedLoss(self._softmax, chunk_tokens, part), part.first_id if part else 0)
+        kernels = Kernels(CORES[self._attention], dispatch, loss, self._flex)
         with torch.device("meta"):
             decoder = Decoder(model, kernels, layers)
         if train.precision == "fp8":
@@ -139,30 +170,51 @@ class Engine(ABC):
         prepare_blocks(decoder, train.recompute, train.compile, communicates=self.grid.sequence * self.grid.expert > 1)
         return Stage(decoder, self.config)
 
+    def _head(self, loss: Loss, first_id: int, hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor) -> Tensor:
+        """The loss, unless logits are wanted. Only here are the head and its input at hand in every layout."""
+        if self._logits is None:
+            return loss(hidden_ND, head_VD, targets_N)
+        self._logits[first_id : first_id + len(head_VD)] += (hidden_ND[targets_N != IGNORE] @ head_VD.T).sum(0)
+        return self._logits.new_zeros(())
+
     def _begin(self, tally: Tally) -> Tally:
         for stage in self.stages:
             stage.tally = tally
         return tally
 
     def _update(self, tally: Tally, lr: float, grads: dict[str, Tensor] | None) -> StepResult:
-        square = torch.tensor(math.inf)
-        if grads is not None:
-            square = squared_norm(grads[name] for name, piece in self.weights.pieces().items() if not piece.is_copy)
-        own = [(tally.nats / tally.num_targets).float()[None], square.to(self.world.device)[None]]
-        totals = self.world.sum(torch.cat([*own, tally.counts_LE.flatten()]))
-        counts_LE = totals[2:].view_as(tally.counts_LE)
-        loads_LE = counts_LE / counts_LE.sum(-1, keepdim=True)
-        busiest = [loads_LE.max() * loads_LE.shape[1]] if loads_LE.numel() else []
+        own = [(tally.nats / tally.num_targets).float()[None], self._squared_norms(grads), tally.counts_LE.flatten()]
+        own += [] if tally.squares is None else [tally.squares]
+        totals = self.world.sum(torch.cat(own))
         # The step's only wait for the device. The update below then runs while the host fetches the next batch.
-        loss, norm, *max_load = torch.stack([totals[0], totals[1].sqrt(), *busiest]).tolist()
-        norm /= tally.scale
+        on_host = np.full(len(totals), 1.0) if self.world.simulated else totals.cpu().double().numpy()
+        (loss,), squares, counts, sizes = np.split(on_host, np.cumsum([len(part) for part in own[:3]]))
+        norm, counts_LE = math.sqrt(squares.sum()) / tally.scale, counts.reshape(tally.counts_LE.shape)
         if applied := math.isfinite(loss + norm):
             assert grads is not None
             clip = self.config.optim.clip
             self.optimizer.step(grads, lr, (clip / norm if 0 < clip < norm else 1.0) / tally.scale)
             self.loss_scale.count_good_step()
-            self.loads_LE.copy_(loads_LE)
-        return StepResult(loss, norm, applied, max_load[0] if max_load else None)
+            counted_LE = totals[1 + len(squares) :][: counts.size].view_as(self.loads_LE)
+            torch.div(counted_LE, counted_LE.sum(-1, keepdim=True), out=self.loads_LE)
+        loads_LE = counts_LE / counts_LE.mean(-1, keepdims=True) if counts.size else counts_LE
+        busiest, dead = (float(loads_LE.max()), int((counts == 0).sum())) if counts.size else (None, None)
+        if tally.squares is None:
+            return StepResult(float(loss), norm, applied, busiest, dead)
+        rms = np.sqrt(sizes / tally.num_tokens / self.config.model.dim)
+        details = Details((np.sqrt(squares) / tally.scale).tolist(), rms.tolist(), loads_LE.round(3).tolist())
+        return StepResult(float(loss), norm, applied, busiest, dead, details)
+
+    def _squared_norms(self, grads: dict[str, Tensor] | None) -> Tensor:
+        """This rank's part of them: for the embedding, for each block, and for the head with its norm."""
+        parts: list[list[Tensor]] = [[] for _ in range(self.config.model.num_layers + 2)]
+        if grads is None:
+            return torch.full((len(parts),), math.nan, device=self.world.device)
+        for name, piece in self.weights.pieces().items():
+            row = layer_of(name) + 1 if name.startswith("layers.") else 0 if name.startswith("embedding.") else -1
+            parts[row] += [] if piece.is_copy else [grads[name]]
+        nothing = next(iter(grads.values())).new_zeros(1)
+        return torch.stack([squared_norm(part or [nothing]) for part in parts]).to(self.world.device)
 
 
 def to_device(batch: Batch, device: torch.device) -> Inputs:
@@ -175,7 +227,7 @@ def to_device(batch: Batch, device: torch.device) -> Inputs:
 def squared_norm(grads: Iterable[Tensor]) -> Tensor:
     # Row by row: a CPU sums a whole tensor on one thread, in an order that loses digits.
     norms = [torch.linalg.vector_norm(rows, dim=-1).flatten() for grad in grads for rows in _in_rows(grad)]
-    return torch.cat(norms).float().square().sum() if norms else torch.zeros(())
+    return torch.cat(norms).float().square().sum()
 
 
 def _in_rows(grad: Tensor, width: int = 1024) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ from itertools import islice
 
 import torch
 
-from llm.config.layout import micro_batch_size, stage_layers
+from llm.config.layout import stage_layers
 from llm.data.batches import IGNORE
 from llm.engine.base import Engine, Inputs
 from llm.engine.stage import Stage
@@ -13,6 +13,7 @@ from llm.kernels.experts import grouped
 from llm.parallel.pieces import Cut
 from llm.parallel.pipeline import Pipeline
 from llm.parallel.weights import LocalWeights, Weights
+from llm.plan.recipe import PIPELINE_FILL
 
 
 class FsdpEngine(Engine):
@@ -29,7 +30,7 @@ class FsdpEngine(Engine):
         from llm.parallel.fsdp import ShardedWeights
         from llm.parallel.mesh import Meshes
 
-        world.connect()
+        world.connect(even_alone=True)
         meshes = Meshes(self.grid, world)
         dispatch = grouped if meshes.expert is None else expert.Exchange(meshes.expert, world.simulated)
         part = None if meshes.tensor is None else tensor.vocab_part(config.model.vocab_size, meshes.tensor)
@@ -59,12 +60,11 @@ class FsdpEngine(Engine):
 
     def _evaluate(self, inputs: Iterable[Inputs]) -> None:
         batches = iter(inputs)
-        if self._pipeline:  # it runs as many micro-batches at once as in training
-            share = self.config.train.batch_size // self.grid.data
-            count = share // micro_batch_size(self.config, share)
-            while group := list(islice(batches, count)):
-                empty = group[0] | {"targets_BT": torch.full_like(group[0]["targets_BT"], IGNORE)}
-                self._pipeline.run(group + [empty] * (count - len(group)), self._stream(empty), backward=False)
+        while self._pipeline and (group := list(islice(batches, PIPELINE_FILL * self.grid.pipeline))):
+            empty = group[0] | {"targets_BT": torch.full_like(group[0]["targets_BT"], IGNORE)}
+            self._pipeline.run(
+                group + [empty] * (-len(group) % self.grid.pipeline), self._stream(empty), backward=False
+            )
         for batch in batches:
             self.stages[0](**batch)
         self.weights.publish()

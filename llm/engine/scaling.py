@@ -17,6 +17,9 @@ class LossScale:
     def value(self) -> int:
         return int(self.state[0]) if self._enabled else 1
 
+    def reset(self) -> None:
+        self.state[0], self.state[1] = INITIAL, 0
+
     def shrink(self) -> bool:
         """Whether there is a smaller scale to try."""
         if can_shrink := self.value > 1:

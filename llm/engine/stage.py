@@ -17,6 +17,8 @@ class Tally:
         self.loads_LE, self.num_targets, self.num_tokens, self.scale = loads_LE, num_targets, num_tokens, scale
         self.nats = torch.zeros((), dtype=torch.float64, device=loads_LE.device)
         self.counts_LE = torch.zeros_like(loads_LE)
+        # If asked for: the summed squares of the stream after the embedding and after each block.
+        self.squares: Tensor | None = None
 
 
 class Stage(nn.Module):
@@ -29,6 +31,10 @@ class Stage(nn.Module):
         own = [row for row, layer in enumerate(moe_layers) if str(layer) in model.layers]
         self._rows = slice(own[0], own[-1] + 1) if own else slice(0)
         self._balance_weight = config.optim.balance_weight * len(own) / max(len(moe_layers), 1)
+        if model.is_first:
+            model.layers["0"].register_forward_pre_hook(lambda block, args: self._measure(0, args[0]))
+        for name, block in model.layers.items():
+            block.register_forward_hook(lambda block, args, out, row=int(name) + 1: self._measure(row, out[0]))
 
     def forward(
         self, x_BTD: Tensor | None = None, *, tokens_BT: Tensor, targets_BT: Tensor, positions_BT: Tensor | None = None
@@ -45,6 +51,10 @@ class Stage(nn.Module):
         balance = balance_loss(stats[:, 1], tally.loads_LE[self._rows], tally.num_tokens)
         balance = balance * (self._balance_weight * tally.scale)
         return out + balance if self.model.is_last else _AlsoMinimize.apply(out, balance)
+
+    def _measure(self, row: int, x_BTD: Tensor) -> None:
+        if self.tally.squares is not None:
+            self.tally.squares[row] += torch.linalg.vector_norm(x_BTD.detach(), dim=-1).float().square().sum()
 
 
 class _AlsoMinimize(torch.autograd.Function):

@@ -2,8 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from llm.config.schema import OptimConfig
+
+
+class Turn(NamedTuple):
+    """Where a run's schedule was last changed, and the rate that the old one had for the next step."""
+
+    step: int
+    seconds: float
+    lr: float
 
 
 @dataclass(frozen=True)
@@ -13,6 +22,8 @@ class Schedule:
     optim: OptimConfig
     steps: int | None
     minutes: float | None = None
+    turn: Turn | None = None
+    cooling: bool = False  # from the turn on, the rate falls straight to zero
 
     def progress(self, steps_done: int, seconds: float) -> float:
         steps, minutes = self.steps, self.minutes
@@ -20,10 +31,15 @@ class Schedule:
 
     def lr(self, step: int, seconds: float) -> float:
         """The rate of `step`, which counts from 1 and begins `seconds` into the time budget."""
-        optim = self.optim
+        optim, turn = self.optim, self.turn
         left = 1 - self.progress(step - 1, seconds)
+        if turn and self.cooling:
+            return turn.lr * left / (1 - self.progress(turn.step, turn.seconds))
         if optim.schedule == "cosine":
             decay = (1 - math.cos(math.pi * left)) / 2
         else:
             decay = min(1.0, left / optim.decay_fraction) if optim.decay_fraction else 1.0
-        return optim.lr * min(1.0, step / max(optim.warmup_steps, 1)) * decay
+        warmup_steps = max(optim.warmup_steps, 1)
+        rate = optim.lr * min(1.0, step / warmup_steps) * decay
+        # A change that raises the rate, as extending a finished run does, warms up again.
+        return min(rate, turn.lr + optim.lr * (step - turn.step) / warmup_steps) if turn else rate

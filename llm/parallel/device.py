@@ -6,6 +6,7 @@ import shutil
 import sysconfig
 import time
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from llm.plan.hardware import Device, match_gpu
 from llm.plan.memory import GIB
 
 
+@cache
 def describe_device(device: torch.device) -> Device:
     """A GPU in the table has its datasheet's peak. Anything else is measured."""
     if device.type == "cuda":

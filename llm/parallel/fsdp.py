@@ -63,7 +63,7 @@ class ShardedWeights:
     def before_backward(self, is_last: bool) -> None:
         """Replicas add up their gradients once a step. A pipeline's schedule sees to that by itself."""
         for root in self._roots if self._meshes.dense.ndim > 1 else ():
-            root.set_requires_all_reduce(is_last)  # type: ignore[operator]
+            root.set_requires_all_reduce(is_last)
 
     @torch.no_grad()
     def spend_grads(self, use: Callable[[dict[str, Tensor]], T]) -> T:

@@ -46,6 +46,10 @@ class Piece(NamedTuple):
     def is_flat(self) -> bool:
         return bool(self.cuts) and self.cuts[0].dim is None
 
+    def snapshot(self) -> "Piece":
+        """What must be saved of it, in the host's memory."""
+        return self if self.is_copy else self._replace(local=self.local.to("cpu", copy=True))
+
     def zeros_like(self) -> "Piece":
         return self._replace(local=torch.zeros_like(self.local))
 

@@ -17,11 +17,11 @@ class Pipeline:
 
     def __init__(self, stages: Sequence[nn.Module], mesh: DeviceMesh, device: torch.device) -> None:
         self._stages, self._mesh, self._device = stages, mesh, device
-        self._schedules: dict[tuple[int, torch.Size], Any] = {}
+        self._schedules: dict[tuple[int, torch.Size, bool], Any] = {}
 
     def run(self, inputs: Sequence[dict[str, Tensor]], stream: Tensor, backward: bool) -> None:
         """`stream` has the shape and type of what passes between stages for one micro-batch."""
-        if (key := (len(inputs), stream.shape)) not in self._schedules:
+        if (key := (len(inputs), stream.shape, backward)) not in self._schedules:
             self._schedules[key] = self._schedule(len(inputs), stream.requires_grad_())
         batch = {name: torch.cat([tensors[name] for tensors in inputs]) for name in inputs[0]}
         run = self._schedules[key].step if backward else self._schedules[key].eval

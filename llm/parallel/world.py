@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -53,8 +53,8 @@ class World:
         """The type of device that kernels and sizes are chosen for."""
         return "cuda" if self.simulated else self.device.type
 
-    def connect(self) -> None:
-        if not dist.is_initialized():
+    def connect(self, even_alone: bool = False) -> None:
+        if (self.size > 1 or even_alone) and not dist.is_initialized():
             on_gpu = self.device.type == "cuda"
             alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if self.size == 1 else {}
             backend, device = ("nccl", self.device) if on_gpu else ("gloo", None)
@@ -83,6 +83,25 @@ class World:
         if self.size == 1:
             return number
         return self.sum(torch.tensor(number * self.is_main, dtype=torch.float64, device=self.device)).item()
+
+    def count(self, flag: bool) -> int:
+        """On how many ranks it is set."""
+        return int(flag if self.size == 1 else self.sum(torch.tensor(int(flag), device=self.device)))
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Rank 0 acts, and all ranks get its result or its error."""
+        return self.together(lambda: action() if self.is_main else None)[0]  # type: ignore[return-value]
+
+    def together(self, action: Callable[[], T]) -> list[T]:
+        """Every rank's result. A mistake or a disk's error on any rank is raised on all."""
+        try:
+            outcome: Any = action()
+        except (UserError, OSError) as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
+            raise errors[0]
+        return outcomes
 
     @contextmanager
     def explaining_losses(self) -> Iterator[None]:

@@ -170,6 +170,6 @@ def connect_deepspeed(world: World) -> Any:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # about DeepSpeed's own calls
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute of compiling, for a CPU only
-    world.connect()
+    world.connect(even_alone=True)
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, timeout=world.timeout)
     return deepspeed

@@ -70,6 +70,7 @@ def resolve(config: RunConfig, setting: Setting) -> RunConfig:
     config = _fill(config, "train", compile=setting.can_compile and flops >= COMPILE_FLOPS[setting.kind])
     config = _fill(config, "eval", tokens=min(max(tokens // 100, 2**17), 2**24))
     config = _fill(config, "eval", every=max(1, steps // 10, 10 * config.eval.tokens // config.tokens_per_step))
+    config = _fill(config, "log", every=max(10, steps // 200))
     return _resolve_memory(_fill(config, "checkpoint", every=None, minutes=15.0, keep=3), setting, grid)
 
 

@@ -40,10 +40,8 @@ class Display:
 
 
 @contextmanager
-def display(visible: bool) -> Iterator[Display]:
+def display() -> Iterator[Display]:
     console = Console(stderr=True)
     columns = BarColumn(bar_width=12), TaskProgressColumn(), TextColumn("{task.description}")
-    with Progress(
-        *columns, console=console, disable=not (visible and console.is_terminal), refresh_per_second=2
-    ) as bar:
+    with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2) as bar:
         yield Display(bar)

@@ -1,23 +1,57 @@
-"""The files of a run folder beside its checkpoints: the resolved config, and one line of metrics for each step."""
+"""The files of a run folder beside its checkpoints: the resolved config, the history, and lines of metrics."""
 
 import json
 import logging
 import math
+import mmap
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
 
 from llm.checkpoint.manifest import FOLDER
 from llm.config.load import to_yaml
 from llm.config.schema import RunConfig
 from llm.errors import UserError
-from llm.files import flush, replace_text
+from llm.files import parse_manifest, replace_text
 
 log = logging.getLogger(__name__)
 
 CONFIG = "config.yaml"
+HISTORY = "history.json"
 METRICS = "metrics.jsonl"
+DETAILS = "details.jsonl"
+TENSORBOARD = "tensorboard"
+RECORDS = (CONFIG, HISTORY, METRICS, DETAILS)  # the first marks the folder as a run's
 HEADER = "# Resolved and written by `llm train`.\n"
+
+
+class Event(BaseModel):
+    kind: Literal["resume", "rollback", "stop"]
+    step: int
+    text: str
+
+
+class History(BaseModel):
+    """What has happened to a run. Unlike its metrics, this is never wound back."""
+
+    format: str = "llm-history"
+    version: int = 1
+    id: str = Field(default_factory=lambda: secrets.token_hex(6))
+    skips: list[tuple[int, int]] = []  # also those that no checkpoint knows of yet
+    events: list[Event] = []
+
+    @classmethod
+    def read(cls, out: Path) -> "History | None":
+        path = out / HISTORY
+        return parse_manifest(path.read_bytes(), str(path), cls) if path.exists() else None
+
+    def write(self, out: Path) -> None:
+        replace_text(out / HISTORY, self.model_dump_json(indent=1) + "\n")
 
 
 def is_run_folder(out: Path) -> bool:
@@ -28,41 +62,66 @@ def check_run_folder(out: Path, resuming: bool) -> None:
     """A run may share its folder, but never takes over a file that it did not write."""
     if out.exists() and not out.is_dir():
         raise UserError(f"out={out} is a file. Give a folder.")
-    for name in () if is_run_folder(out) else (CONFIG,) if resuming else (CONFIG, METRICS, FOLDER):
+    for name in () if is_run_folder(out) else (CONFIG,) if resuming else (*RECORDS, FOLDER):
         if (out / name).exists():
             raise UserError(f"{out / name} exists and was not written by `llm train`. Move it, or change `out`.")
 
 
-def _set_aside(out: Path) -> None:
+def set_aside(out: Path) -> None:
     """Keep the records of another run that left no checkpoint here."""
     folder = next(path for number in count(1) if not (path := out / f"earlier-{number}").exists())
     folder.mkdir()
-    for path in filter(Path.exists, (out / METRICS, out / CONFIG)):
+    for path in filter(Path.exists, (out / name for name in (TENSORBOARD, *reversed(RECORDS)))):
         path.rename(folder / path.name)
     log.warning("Moved the records of an earlier run to %s", folder)
 
 
-class Records:
-    def __init__(self, config: RunConfig, step: int) -> None:
-        """Drops the lines of any steps after `step`, which were not saved and will be trained again."""
-        self._path = Path(config.out, METRICS)
-        config_path, text = Path(config.out, CONFIG), HEADER + to_yaml(config)
-        if step == 0 and config_path.exists() and config_path.read_bytes() != text.encode():
-            _set_aside(Path(config.out))
-        replace_text(config_path, text)
-        with self._path.open("a+b") as file:
-            file.seek(0)
-            size = 0
-            for line in file:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-                size += len(line)
-            file.truncate(size)
+def config_text(config: RunConfig) -> str:
+    return HEADER + to_yaml(config)
 
-    def append(self, metrics: dict[str, Any]) -> None:
-        finite = {key: None if value is None or not math.isfinite(value) else value for key, value in metrics.items()}
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite) + "\n")
 
-    def flush(self) -> None:
-        flush(self._path)
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Without one that is still being written."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        yield from filter(None, map(_parse, file))
+
+
+def append_line(path: Path, values: dict[str, Any]) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite(values)) + "\n")
+    except OSError as error:
+        raise UserError(
+            f"{path} could not be written ({error.strerror}). The checkpoints are intact. "
+            "Make room on the disk, and run the same command again."
+        ) from None
+
+
+def wind_back(out: Path, step: int) -> None:
+    """Drop the lines of any steps after `step`, which will be trained again. Only those are read."""
+    for name in (METRICS, DETAILS):
+        with (out / name).open("a+b") as file:
+            if end := file.tell():
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+                    while end:
+                        start = text.rfind(b"\n", 0, end - 1) + 1
+                        if (line := _parse(text[start:end])) and line["step"] <= step:
+                            break
+                        end = start
+                file.truncate(end)
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN, so null stands for it."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError):  # after a power cut, the end of a file can hold anything
+        if line.endswith(b"\n") and isinstance(values := json.loads(line), dict) and "step" in values:
+            return values
+    return None

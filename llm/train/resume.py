@@ -1,14 +1,13 @@
 """What may differ between the command that started a run and the one that continues it."""
 
-import logging
-
-from llm.checkpoint.manifest import Checkpoint
+from llm.checkpoint.manifest import Checkpoint, Position
 from llm.config.load import build_config, flatten, merge
+from llm.config.rules import LENGTH_KEYS
 from llm.config.schema import AUTO, RunConfig
 from llm.data.shards import ShardSet
 from llm.errors import UserError
-
-log = logging.getLogger(__name__)
+from llm.optim.schedule import Schedule, Turn
+from llm.plan.recipe import step_limit
 
 # These change neither the model, the data nor the schedule.
 CHANGEABLE = (
@@ -19,27 +18,75 @@ CHANGEABLE = (
     "train.precision",
     "train.recompute",
     "train.compile",
+    "optim.weight_decay",
+    "optim.clip",
+    "optim.balance_weight",
+    "optim.expert_every",
     "parallel.",
     "checkpoint.",
     "eval.",
+    "guard.",
     "log.",
 )
+LENGTH = (*LENGTH_KEYS, "train.max_passes")
+RATE = ("optim.lr", "optim.schedule", "optim.warmup_steps", "optim.decay_fraction")
 
 
-def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
-    """Each `auto` keeps its saved value. Any other change takes effect and is logged, or is refused by name."""
+def resumed_config(given: RunConfig, checkpoint: Checkpoint, branching: bool) -> tuple[RunConfig, list[str]]:
+    """Each `auto` keeps its saved value. Any other change takes effect and is described, or is refused by name."""
     saved = flatten(checkpoint.config.to_dict())
     chosen = {key: value for key, value in flatten(given.to_dict()).items() if value != AUTO or key == "out"}
+    if any(chosen.get(key) for key in LENGTH_KEYS):  # a new length replaces the old, in any unit
+        chosen = dict.fromkeys(LENGTH_KEYS) | chosen
+    else:
+        chosen = {key: value for key, value in chosen.items() if key not in LENGTH_KEYS}
+    if given.optim.schedule == "cosine":
+        chosen.setdefault("optim.decay_fraction", 1.0)
     changes = {key: value for key, value in chosen.items() if key not in saved or value != saved[key]}
     described = {key: f"{key} from {saved.get(key, 'another value')} to {value}" for key, value in changes.items()}
-    if refused := [text for key, text in described.items() if not key.startswith(CHANGEABLE)]:
+    # A cool-down's rate follows from where it began and where it ends.
+    allowed = (
+        *CHANGEABLE,
+        *(("cooldown_from", *LENGTH) if branching else () if given.cooldown_from else LENGTH + RATE),
+    )
+    if refused := [text for key, text in described.items() if not key.startswith(allowed)]:
+        holder, verb = (checkpoint.folder, "a cool-down") if branching else (given.out, "resuming it")
         raise UserError(
-            f"{given.out} holds a run at step {checkpoint.manifest.position.step}, and resuming it cannot change "
+            f"{holder} holds a run at step {checkpoint.manifest.position.step}, and {verb} cannot change "
             f"{', '.join(refused)}. Restore the setting, or start a new run with another `out`."
         )
-    for text in described.values():
-        log.info("Changing %s", text)
-    return build_config(merge(saved, changes))
+    return build_config(merge(saved, changes)), list(described.values())
+
+
+def schedule_of(config: RunConfig, at: Position, shards: ShardSet) -> Schedule:
+    steps = step_limit(config, shards.train.num_tokens)
+    return Schedule(config.optim, steps, config.train.minutes, at.turn, cooling=config.cooldown_from is not None)
+
+
+def is_finished(config: RunConfig, at: Position, shards: ShardSet) -> bool:
+    progress = schedule_of(config, at, shards).progress(at.step, at.budget_seconds)
+    return progress == 1 or at.stale >= (config.eval.patience or float("inf"))
+
+
+def resumed_position(config: RunConfig, checkpoint: Checkpoint, shards: ShardSet) -> Position:
+    """The checkpoint's position, under a config that may have changed since."""
+    at, before, after = checkpoint.manifest.position, flatten(checkpoint.config.to_dict()), flatten(config.to_dict())
+    changed = [key for key in (*LENGTH, *RATE, "cooldown_from") if before[key] != after[key]]
+    if changed:
+        if schedule_of(config, at, shards).progress(at.step, at.budget_seconds) == 1:
+            raise UserError(
+                f"{checkpoint.folder} is at step {at.step}, which leaves nothing of the run's length. Raise "
+                f"{next(key for key in (*changed, *LENGTH) if key in LENGTH and after[key])}."
+            )
+        old = schedule_of(checkpoint.config, at, shards)
+        rate = 0.0 if old.progress(at.step, at.budget_seconds) == 1 else old.lr(at.step + 1, at.budget_seconds)
+        if not rate and "cooldown_from" in changed:
+            raise UserError(f"{checkpoint.folder} has cooled down already. Choose an earlier checkpoint.")
+        # A higher rate raises the loss, which the guard must not take for a spike.
+        at = at.but(turn=Turn(at.step, at.budget_seconds, rate), losses=[], suspect_since=None)
+    if before["eval.tokens"] != after["eval.tokens"] or "cooldown_from" in changed:
+        at = at.but(val_loss=None, best_loss=None, stale=0)
+    return at.but(finished=is_finished(config, at, shards))
 
 
 def check_same_data(shards: ShardSet, checkpoint: Checkpoint) -> None:

@@ -1,13 +1,19 @@
 """From a config to a run that is ready for its next step. Every mistake is found here, before any work."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from importlib.util import find_spec
 from pathlib import Path
 
+import torch
+
 from llm.checkpoint.manifest import Checkpoint, Position, list_checkpoints
+from llm.checkpoint.mirror import Mirror
+from llm.checkpoint.recover import recover, verify
 from llm.config.schema import RunConfig
 from llm.data.shards import ShardSet
 from llm.engine import build_engine
@@ -20,10 +26,13 @@ from llm.plan.counts import active_params, total_params
 from llm.plan.hardware import GPUS
 from llm.plan.recipe import Setting, resolve
 from llm.plan.size import Plan
-from llm.train.records import Records, check_run_folder
-from llm.train.resume import check_same_data, resumed_config
+from llm.train.folder import agree_with_mirror, check_shared, open_records
+from llm.train.records import Event, History, check_run_folder
+from llm.train.resume import check_same_data, resumed_config, resumed_position
 
 log = logging.getLogger(__name__)
+
+HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -33,36 +42,55 @@ class Run:
     shards: ShardSet
     engine: Engine
     start: Position
+    origin: Checkpoint | None  # what it starts from
+    history: History
+    mirror: Mirror | None
     peak_flops: float | None  # of all ranks together; an unknown GPU has none, and so no MFU
-    records: Records | None  # on rank 0
+
+    @property
+    def out(self) -> Path:
+        return Path(self.config.out)
+
+    def note(self, event: Event) -> None:
+        self.history.events.append(event)
+        self.world.on_main(lambda: self.history.write(self.out))
 
 
 @contextmanager
 def open_run(config: RunConfig, world: World) -> Iterator[Run]:
     out, shards = Path(config.out), ShardSet(Path(config.data.path))
-    checkpoint = Checkpoint.find(out) if list_checkpoints(out) else None
-    check_run_folder(out, resuming=checkpoint is not None)
-    if checkpoint:
-        check_same_data(shards, checkpoint)
-        config = resumed_config(config, checkpoint)
-    plan = _plan(config, shards, world)
-    config, device = plan.config, plan.setting.device
-    start = checkpoint.manifest.position if checkpoint else Position()
+    mirror = Mirror(config.checkpoint.mirror) if config.checkpoint.mirror else None
+    is_new = not list_checkpoints(out)
+    check_run_folder(out, resuming=not is_new)
+    if is_new and not (mirror or config.cooldown_from):
+        plan_here(config, shards, world)  # so that a mistake leaves nothing behind, and waits for no other node
     with ExitStack() as stack:
         if world.is_main:
             stack.enter_context(exclusive(out))
         world = replace(world, timeout=timedelta(minutes=config.parallel.timeout_minutes))
-        if world.size > 1:
-            world.connect()
-        if len(set(world.gather(start.step))) > 1:
-            raise UserError(
-                f"The ranks see different checkpoints in {out}. Put `out` on a disk that all of them share."
-            )
-        config = world.gather(config)[0]  # a default that rests on a measurement must not differ between ranks
-        engine = build_engine(config, world, checkpoint)
-        _announce(plan, engine, start)
+        world.connect()
+        check_shared(out, world)
+        history, mirror_answers = world.on_main(lambda: agree_with_mirror(out, mirror))
+        origin = recover(out, mirror if mirror_answers else None, history.skips if history else [], world)
+        if branching := bool(config.cooldown_from and not origin):
+            origin = verify(Checkpoint.find(Path(config.cooldown_from or "")), world)
+        changes: list[str] = []
+        if origin:
+            check_same_data(shards, origin)
+            config, changes = resumed_config(config, origin, branching)
+        plan = world.gather(plan_here(config, shards, world))[0]  # a default may rest on a measurement
+        config, device = plan.config, plan.setting.device
+        start = resumed_position(config, origin, shards) if origin else Position()
+        engine = build_engine(config, world, origin)
+        history = world.on_main(lambda: open_records(config, history, origin, branching))
+        _announce(plan, engine, changes)
         peak = None if device.is_gpu and device.name not in GPUS else device.tflops * 1e12 * world.size
-        yield Run(config, world, shards, engine, start, peak, Records(config, start.step) if world.is_main else None)
+        run = Run(config, world, shards, engine, start.but(skips=history.skips), origin, history, mirror, peak)
+        if origin and not (start.finished or start.step >= (config.train.stop_at_step or math.inf)):
+            text = f"Cooling down from {origin.folder}" if branching else f"Resuming after step {start.step:,}"
+            log.info(text)
+            run.note(Event(kind="resume", step=start.step, text=", changing ".join([text, *changes])))
+        yield run
 
 
 def local_setting(world: World, vocab_size: int, data_tokens: int | None) -> Setting:
@@ -70,7 +98,7 @@ def local_setting(world: World, vocab_size: int, data_tokens: int | None) -> Set
     return Setting(describe_device(world.device), world.size, vocab_size, data_tokens, can_compile)
 
 
-def _plan(config: RunConfig, shards: ShardSet, world: World) -> Plan:
+def plan_here(config: RunConfig, shards: ShardSet, world: World) -> Plan:
     setting = local_setting(world, shards.tokenizer.vocab_size, shards.train.num_tokens)
     plan, device = Plan(resolve(config, setting), setting), setting.device
     if plan.config.train.compile and not setting.can_compile:
@@ -80,6 +108,12 @@ def _plan(config: RunConfig, shards: ShardSet, world: World) -> Plan:
             raise UserError(f"data.mask_documents on a GPU needs {missing_compiler(world.device)}. Install it.")
         if plan.config.model.head_dim < 16:
             raise UserError("data.mask_documents on a GPU needs a model.head_dim of at least 16.")
+    if device.is_gpu and config.parallel.offload and plan.config.train.compile and (missing := missing_compiler(HOST)):
+        raise UserError(f"train.compile=true with parallel.offload needs {missing}. Install it, or set it to false.")
+    if config.eval.patience and not shards.val.num_tokens:
+        raise UserError(f"eval.patience needs validation text, and {shards.folder} has none.")
+    if config.parallel.engine != "fsdp" and not find_spec("deepspeed"):
+        raise UserError(f"parallel.engine={config.parallel.engine} needs DeepSpeed, which runs on Linux.")
     if not supports(world.device, precision := plan.config.train.precision):
         raise UserError(f"train.precision={precision} is not supported by {device.name}. Set it to bf16 or fp16.")
     if (needed := plan.memory.state + plan.memory.working) > device.memory_gib:
@@ -91,16 +125,22 @@ def _plan(config: RunConfig, shards: ShardSet, world: World) -> Plan:
     return plan
 
 
-def _announce(plan: Plan, engine: Engine, start: Position) -> None:
+def _announce(plan: Plan, engine: Engine, changes: list[str]) -> None:
     model, train, setting = plan.config.model, plan.config.train, plan.setting
     log.info(
         f"{total_params(model):,} parameters ({active_params(model):,} active) on {setting.num_ranks} x "
-        f"{engine.layout.device}: {train.precision}, {plan.config.optim.name}, {engine.layout.kernels['attention']} "
-        f"attention, recompute {train.recompute}, {'compiled' if train.compile else 'not compiled'}"
+        f"{engine.layout.device}{_layout(engine)}: {train.precision}, {plan.config.optim.name}, "
+        f"{engine.layout.kernels['attention']} attention, recompute {train.recompute}, "
+        f"{'compiled' if train.compile else 'not compiled'}"
     )
     log.info(
         f"{f'{train.minutes:g} minutes: about ' if train.minutes else ''}{plan.tokens:,} tokens in steps of "
         f"{plan.config.tokens_per_step:,}, which is {plan.tokens / (setting.data_tokens or 1):.3g} passes over the data"
     )
-    if start.step:
-        log.info(f"Resuming after step {start.step:,}")
+    for change in changes:
+        log.info("Changing %s", change)
+
+
+def _layout(engine: Engine) -> str:
+    axes = [f"{axis} {size}" for axis, size in engine.layout.mesh.items() if size > 1]
+    return f" ({', '.join([engine.layout.engine, *axes])})" if axes or engine.layout.engine != "fsdp" else ""

@@ -1,0 +1,98 @@
+"""Finding the checkpoint to continue from: the latest, here or on the mirror, that is whole and was not rolled back."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from llm.checkpoint.manifest import FOLDER, Checkpoint, Position, by_step, checkpoint_folder, list_checkpoints
+from llm.checkpoint.mirror import Mirror
+from llm.checkpoint.store import remove_checkpoint
+from llm.data.order import Skips
+from llm.errors import Damaged, UserError
+from llm.files import MANIFEST, STAGING, flush
+from llm.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+
+def recover(run: Path, mirror: Mirror | None, skips: Skips, world: World) -> Checkpoint | None:
+    """Every rank calls this, and checks its share of the files. Nothing is moved unless the run can go on."""
+    damaged: dict[Path | None, str] = {}
+    undone: list[Path] = []
+    found = None
+    for step, folder in world.on_main(lambda: _candidates(run, mirror)):
+        try:
+            checkpoint = Checkpoint(folder) if folder else _fetch(run, mirror, step, skips, world)
+            if checkpoint is None or _rolled_back(checkpoint.manifest.position, skips):
+                undone += [folder] if folder else []
+                continue
+            found = verify(checkpoint, world)
+            break
+        except Damaged as error:
+            damaged[folder] = str(error) if folder else f"The mirror's copy of step {step}: {error}"
+    if damaged and not found:
+        raise UserError(f"{' '.join(damaged.values())} The run has no other checkpoint, and nothing was changed.")
+    world.on_main(partial(_tidy, run, damaged, undone, found))
+    if found:
+        found.folder = (
+            checkpoint_folder(run, found.manifest.position.step) if found.folder.name == STAGING else found.folder
+        )
+    return found
+
+
+def verify(checkpoint: Checkpoint, world: World) -> Checkpoint:
+    def check() -> None:
+        for file in checkpoint.manifest.files[world.rank :: world.size]:
+            checkpoint.check(file)
+        if world.is_main:
+            checkpoint.tokenizer()
+
+    world.together(check)
+    checkpoint.verified = True
+    return checkpoint
+
+
+def _candidates(run: Path, mirror: Mirror | None) -> list[tuple[int, Path | None]]:
+    """Latest first, and of one step the local copy first. The mirror's have no folder."""
+    local = by_step(folder.name for folder in list_checkpoints(run))
+    found: list[tuple[int, Path | None]] = [(step, run / FOLDER / name) for step, name in local.items()]
+    found += [(step, None) for step in (mirror.steps() if mirror else ())]
+    return sorted(found, key=lambda candidate: -candidate[0])
+
+
+def _rolled_back(at: Position, skips: Skips) -> bool:
+    return any(first_step <= at.step for first_step, _ in skips[len(at.skips) :])
+
+
+def _fetch(run: Path, mirror: Mirror | None, step: int, skips: Skips, world: World) -> Checkpoint | None:
+    assert mirror is not None
+    staging = run / FOLDER / STAGING
+    manifest = world.on_main(lambda: mirror.manifest(step))
+    if manifest is None or _rolled_back(manifest.position, skips):
+        return None
+    log.info("Fetching step %d from %s", step, mirror.url)
+    world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
+    names = [MANIFEST, *(file.place for file in manifest.files)][world.rank :: world.size]
+    world.together(lambda: [mirror.get(f"{mirror.folder(step)}/{name}", staging / name) for name in names])  # type: ignore[func-returns-value]
+    return Checkpoint(staging)
+
+
+def _tidy(run: Path, damaged: dict[Path | None, str], undone: list[Path], found: Checkpoint | None) -> None:
+    for folder, problem in damaged.items():
+        if folder:
+            aside = folder.rename(next(_free_names(folder)))
+            problem = f"{problem.removesuffix(' Restore it from a copy.')} Moved the checkpoint to {aside}."
+        log.warning("%s Using the one before it.", problem)
+    for folder in undone:
+        remove_checkpoint(folder)
+    if found and found.folder.name == STAGING:
+        flush(found.folder)
+        found.folder.rename(checkpoint_folder(run, found.manifest.position.step))
+
+
+def _free_names(folder: Path) -> Iterator[Path]:
+    names = (folder.with_name(f"damaged-{f'{number}-' if number > 1 else ''}{folder.name}") for number in count(1))
+    return (name for name in names if not name.exists())

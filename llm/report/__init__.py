@@ -1,0 +1,1 @@
+"""One page that plots and compares runs."""
