@@ -30,7 +30,7 @@ PEERS = ["qwen2-moe", "llama4", "llama4-eager"]
 GPU_ONLY = ["torchtitan", "liger", "liger-loss", "ours-fp8"]
 ENGINES, SHARDED = ["fsdp", "zero1", "zero2", "zero3"], ["ours-adamw", "qwen2-moe"]
 LADDER = 1.25  # the ratio between the lengths of our runs
-MOE_LENGTHS = (0.4, 2)  # in peers' runs
+MOE_LENGTHS = (0.4, 1)  # in peers' runs
 SOURCE_BYTES = {"cpu": 30e6, "cuda": 200e6}
 
 

@@ -31,6 +31,7 @@ class Position(BaseModel):
     skips: list[tuple[int, int]] = []
     losses: list[float | None] = []  # of the latest steps, for the guard; None where the update was skipped
     suspect_since: int | None = None  # the first step of a spike that may yet pass
+    model_at_fault: bool = False  # for that spike, and not the data
     val_loss: float | None = None  # if this step was validated
     best_loss: float | None = None
     stale: int = 0  # validations since the best

@@ -69,6 +69,7 @@ class Engine(ABC):
         self.loss_scale = LossScale(enabled=config.train.precision == "fp16")
         shape = (len(config.model.moe_layers), config.model.num_experts)
         self.loads_LE = torch.empty(shape, device=world.device)
+        self._begin(Tally(self.loads_LE))
         self.layout = Layout(
             engine=config.parallel.engine,
             mesh=asdict(self.grid),

@@ -3,7 +3,9 @@
 import ctypes
 import os
 import re
+import secrets
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -56,9 +58,26 @@ class World:
     def connect(self, even_alone: bool = False) -> None:
         if (self.size > 1 or even_alone) and not dist.is_initialized():
             on_gpu = self.device.type == "cuda"
-            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if self.size == 1 else {}
             backend, device = ("nccl", self.device) if on_gpu else ("gloo", None)
-            dist.init_process_group(backend, timeout=self.timeout, device_id=device, **alone)
+            store = dist.HashStore() if self.size == 1 else self._fresh_store()
+            dist.init_process_group(
+                backend, timeout=self.timeout, world_size=self.size, rank=self.rank, store=store, device_id=device
+            )
+
+    def _fresh_store(self) -> dist.Store:
+        """torchrun keeps one store across restarts, where ranks would find the addresses of their dead predecessors.
+
+        So rank 0 names each attempt, and the others wait for a name that their rank has not yet answered to.
+        """
+        store, *_ = next(dist.rendezvous("env://", self.rank, self.size, timeout=self.timeout))
+        if self.is_main:
+            store.set("llm/attempt", secrets.token_hex(8))
+        deadline = time.monotonic() + self.timeout.total_seconds()
+        while store.add(f"llm/{(attempt := store.get('llm/attempt').decode())}/{self.rank}", 1) > 1:
+            if time.monotonic() > deadline:
+                raise dist.DistError("rank 0 did not start")
+            time.sleep(0.1)
+        return dist.PrefixStore(f"llm/{attempt}/groups", store)
 
     def limit_waiting(self, group: dist.ProcessGroup) -> None:
         """A group does not inherit the timeout of the job."""

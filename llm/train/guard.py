@@ -41,20 +41,21 @@ def judge(at: Position, config: GuardConfig, loss_on: Callable[[list[int]], floa
         lasting = at.finished or at.losses[-MAX_SKIPS:] == [None] * MAX_SKIPS
         return at, "the gradient is not finite" if lasting else None
     age = at.step - at.suspect_since + 1
-    if age < (config.patience or 0) and not at.finished:
-        return at, None
     before, lately = at.losses[:-age], _finite(at.losses[-max(1, age // 2) :])
-    if config.patience and len(_finite(before)) >= RECENT:
-        level = _level(_finite(before))
+    if not config.patience or len(_finite(before)) < RECENT:
+        return at.but(suspect_since=None), None
+    level, due = _level(_finite(before)), age >= config.patience or at.finished
+    rise = fmean(lately) - level
+    high = rise > _tolerance(level) / 2
+    if high and (age == 1 or due) and not at.model_at_fault:
         # The batches may just be hard. The model is at fault only if it now does worse on those that it has learnt.
         numbered = list(enumerate(before, at.suspect_since - len(before)))[:-MARGIN]
         known = [(step, loss) for step, loss in numbered if loss is not None][-PROBE_STEPS:]
-        then = fmean(loss for _, loss in known)
-        rise = fmean(lately) - level
-        allowed = then + max(_tolerance(then), MODEL_SHARE * rise)
-        if rise > _tolerance(level) / 2 and not loss_on([step for step, _ in known]) <= allowed:
-            return at, f"the loss rose from {level:.3f} to {fmean(lately):.3f}"
-    return at.but(suspect_since=None), None
+        then, now = fmean(loss for _, loss in known), loss_on([step for step, _ in known])
+        at = at.but(model_at_fault=not now <= then + max(_tolerance(then), MODEL_SHARE * rise))
+    if due and high and at.model_at_fault:
+        return at, f"the loss rose from {level:.3f} to {max(_finite(at.losses[-age:])):.3f}"
+    return at.but(suspect_since=None, model_at_fault=False) if due else at, None
 
 
 def trusted_step(at: Position) -> int:

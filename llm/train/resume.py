@@ -83,7 +83,7 @@ def resumed_position(config: RunConfig, checkpoint: Checkpoint, shards: ShardSet
         if not rate and "cooldown_from" in changed:
             raise UserError(f"{checkpoint.folder} has cooled down already. Choose an earlier checkpoint.")
         # A higher rate raises the loss, which the guard must not take for a spike.
-        at = at.but(turn=Turn(at.step, at.budget_seconds, rate), losses=[], suspect_since=None)
+        at = at.but(turn=Turn(at.step, at.budget_seconds, rate), losses=[], suspect_since=None, model_at_fault=False)
     if before["eval.tokens"] != after["eval.tokens"] or "cooldown_from" in changed:
         at = at.but(val_loss=None, best_loss=None, stale=0)
     return at.but(finished=is_finished(config, at, shards))
