@@ -19,7 +19,7 @@ from llm.errors import Damaged, UserError
 from llm.train import loop
 from llm.train.loop import train
 from llm.train.records import wind_back
-from tests.support import CPU, checksums, curve, forked, given, metrics, saved_steps
+from tests.support import CPU, checksums, curve, forked, given, metrics, saved_steps, wait_for
 
 SHORT = {"train.steps": 8, "checkpoint.every": 2, "model.num_layers": 2, "log.sample_tokens": 0}
 
@@ -213,3 +213,33 @@ def test_a_mirror_that_is_not_this_runs_is_refused(run, mirrored, tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             train(run(SHORT | {"checkpoint.mirror": url}), CPU)
+
+
+def test_a_new_run_does_not_take_over_a_mirror(run, mirrored, tmp_path):
+    train(run(mirrored | {"train.stop_at_step": 4}), CPU)
+    new = mirrored | {"out": str(tmp_path / "new")}
+    for change in ({"optim.lr": 0.001}, {"seed": 1}, {"cooldown_from": str(tmp_path / "run")}):
+        with pytest.raises(UserError, match=f"checkpoint.mirror=.* holds .*{next(iter(change))}"):
+            train(run(new | change), CPU)
+    assert not list((tmp_path / "new").iterdir())
+
+
+def test_a_run_that_is_behind_its_mirror_never_prunes_it(run, mirrored, tmp_path, monkeypatch, caplog):
+    train(run(mirrored | {"train.stop_at_step": 2}), CPU)
+    shutil.copytree(tmp_path / "run", tmp_path / "stale")
+    train(run(mirrored), CPU)
+    read, failures = Mirror.read, [MirrorError("It is down.")]
+    monkeypatch.setattr(
+        Mirror, "read", lambda *args: (_ for _ in ()).throw(failures.pop()) if failures else read(*args)
+    )
+    train(run(mirrored | {"out": str(tmp_path / "stale"), "train.stop_at_step": 3}), CPU)
+    assert "a later step" in caplog.text and Mirror(mirrored["checkpoint.mirror"]).steps() == [4, 6, 8]
+
+
+def test_a_slow_mirror_holds_up_no_save(run, mirrored, tmp_path, monkeypatch):
+    put = Mirror.put
+    monkeypatch.setattr(
+        Mirror, "put", lambda *args: wait_for(lambda: 8 in saved_steps(tmp_path / "run"), 30) or put(*args)
+    )
+    train(run(mirrored | {"checkpoint.keep": 1}), CPU)
+    assert saved_steps(tmp_path / "run") == Mirror(mirrored["checkpoint.mirror"]).steps() == [8]

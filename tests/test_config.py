@@ -52,6 +52,8 @@ def test_a_length_on_the_command_line_replaces_the_files(tmp_path):
         ("data.seq_len=1M", "too few for one sequence"),
         ("optim.schedule=cosine optim.decay_fraction=0.2", "belongs to optim.schedule=wsd"),
         ("parallel.expert=most", "or max"),
+        ("checkpoint.mirror=s3://key:sec/ret@bucket", "credentials"),
+        ("checkpoint.mirror=https://token@host/run", "credentials"),
         ("checkpoint.mirror=sftp://me:secret@host/run", "^checkpoint.mirror: .* credentials"),
     ],
 )

@@ -23,5 +23,8 @@ def test_version_1(tmp_path, monkeypatch):
     logits = llm.load("run", "fp32", "cpu").logits([expected["ids"]])
     assert logits[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-5)
 
-    train(load_config("run/config.yaml", ["train.stop_at_step=null"]), CPU)
-    assert [line["loss"] for line in metrics("run")[6:]] == pytest.approx(expected["next_losses"], rel=1e-5)
+    train(load_config("run/config.yaml", ["checkpoint.mirror=mirror"]), CPU)
+    train(load_config("run/config.yaml", ["train.stop_at_step=null", "out=fetched"]), CPU)
+    train(load_config("run/config.yaml", ["train.stop_at_step=null", "checkpoint.mirror=null"]), CPU)
+    for out in ("run", "fetched"):
+        assert [line["loss"] for line in metrics(out)[6:]] == pytest.approx(expected["next_losses"], rel=1e-5)

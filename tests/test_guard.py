@@ -67,10 +67,10 @@ class Killed(BaseException):
 def test_a_resume_replays_the_same_history(run, tmp_path, monkeypatch):
     sabotage(monkeypatch, [40], *POISONS["destructive"][:2])
     changes = RUN | {"train.steps": 70}
-    train(run(changes | {"out": str(tmp_path / "straight"), "checkpoint.every": 1000, "checkpoint.best": False}), CPU)
+    train(run(changes | {"out": str(tmp_path / "straight"), "checkpoint.every": 1000}), CPU)
     train(run(changes | {"train.stop_at_step": 44}), CPU)  # inside the spike
     with monkeypatch.context() as patch, pytest.raises(Killed):  # once the rollback is on record
-        patch.setattr("llm.train.loop.recover", lambda *args: (_ for _ in ()).throw(Killed))
+        patch.setattr("llm.train.rollback.remove_after", lambda *args: (_ for _ in ()).throw(Killed))
         train(run(changes), CPU)
     train(run(changes), CPU)
     assert len(events(tmp_path / "run", "rollback")) == 1
@@ -84,6 +84,25 @@ def test_lasting_trouble_stops_the_run_at_its_last_good_checkpoint(run, tmp_path
         train(run(RUN), CPU)
     assert saved_steps(tmp_path / "run")[-1] == 30 and "NaN" not in (tmp_path / "run/metrics.jsonl").read_text()
     assert train(run(RUN | {"train.stop_at_step": 60, "optim.lr": 0.01}), CPU)["loss"] < 3
+
+
+def test_a_diverging_extension_spares_the_finished_model(run, tmp_path):
+    train(run(RUN | {"train.steps": 20}), CPU)
+    before = checksums(tmp_path / "run")
+    for _ in range(2):
+        with pytest.raises(UserError, match="step 20 is intact"):
+            train(run(RUN | {"optim.lr": 1e30}), CPU)
+    assert checksums(tmp_path / "run") == before and len(events(tmp_path / "run", "rollback")) == 3
+
+
+def test_a_rollback_finds_its_checkpoint_on_the_mirror_or_past_a_damaged_one(run, tmp_path, monkeypatch):
+    sabotage(monkeypatch, [42], *POISONS["destructive"][:2])
+    changes = RUN | {"train.steps": 60, "checkpoint.keep": 9, "checkpoint.mirror": f"memory://{tmp_path.name}"}
+    train(run(changes | {"train.stop_at_step": 46}), CPU)
+    train(run(changes | {"out": str(tmp_path / "new")}), CPU)
+    (tmp_path / "run/checkpoints/step-000010/manifest.json").write_text("{")
+    train(run(changes | {"checkpoint.mirror": None}), CPU)
+    assert len(events(tmp_path / "new", "rollback")) == 1 and curve(tmp_path / "new") == curve(tmp_path / "run")
 
 
 def sabotaged_on_rank_1(world, config):

@@ -11,7 +11,7 @@ from llm.data.batches import Loader
 from llm.errors import Interrupted, UserError
 from llm.train import loop
 from llm.train.loop import train
-from tests.support import CPU, checksums, curve, events, metrics, saved_steps
+from tests.support import CPU, assert_same_curve, checksums, curve, events, metrics, saved_steps
 
 RATE = {"optim.lr": 0.01, "optim.warmup_steps": 4, "optim.weight_decay": 0.1, "optim.expert_every": 1}
 RATE |= {"model.num_layers": 2, "log.sample_tokens": 0, "checkpoint.keep": 9}
@@ -84,3 +84,13 @@ def test_a_signal_does_not_wait_for_a_long_validation(run, tmp_path, monkeypatch
         train(run({"eval.every": 3}), CPU)
     assert saved_steps(tmp_path / "run") == [3] and "val_loss" not in metrics(tmp_path / "run")[-1]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    monkeypatch.undo()
+    for out in ("run", "straight"):
+        train(run({"eval.every": 3, "out": str(tmp_path / out)}), CPU)
+    assert_same_curve(tmp_path / "run", tmp_path / "straight")
+
+
+def test_an_interval_in_minutes_replaces_one_in_steps(run, tmp_path):
+    train(run({"train.stop_at_step": 1, "checkpoint.every": 2}), CPU)
+    train(run({"checkpoint.minutes": 30}), CPU)
+    assert saved_steps(tmp_path / "run") == [1, 12]

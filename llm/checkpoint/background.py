@@ -24,7 +24,7 @@ class _Cancelled(Exception):
 
 
 class Background:
-    def __init__(self, world: World, clean_up: Callable[[], None]) -> None:
+    def __init__(self, world: World, clean_up: Callable[[], None] = lambda: None) -> None:
         """Rank 0 cleans up after a job that failed, once it has stopped on all ranks."""
         self._world, self._clean_up = world, clean_up
         self._thread: Thread | None = None

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from pydantic import BaseModel
 from llm.config.load import build_config, flatten
 from llm.config.schema import RunConfig
 from llm.data import tokenizer
+from llm.data.order import Skips
 from llm.data.tokenizer import Tokenizer
-from llm.errors import UserError
+from llm.errors import Damaged, UserError
 from llm.files import MANIFEST, check_file, fields_checksum, flush, read_manifest, sha256
 from llm.optim.schedule import Turn
 
@@ -34,7 +36,12 @@ class Position(BaseModel):
     model_at_fault: bool = False  # for that spike, and not the data
     val_loss: float | None = None  # if this step was validated
     best_loss: float | None = None
+    unvalidated: bool = False  # a signal cut this step's validation short
     stale: int = 0  # validations since the best
+
+    def undone_by(self, skips: Skips) -> bool:
+        """Whether a rollback since has gone back to before this step."""
+        return any(first_step <= self.step for first_step, _ in skips[len(self.skips) :])
 
     def but(self, **changes: Any) -> "Position":
         return self.model_copy(update=changes)
@@ -82,6 +89,16 @@ class CheckpointManifest(BaseModel):
     first: bool = False  # the run had saved nothing before
     checksum: str | None = None  # of all the other fields
 
+    @property
+    def run_config(self) -> RunConfig:
+        return build_config(flatten(self.config))
+
+    @property
+    def places(self) -> list[str]:
+        """Of all files but the manifest. It need not list the tokenizer's."""
+        always = (f"{tokenizer.FOLDER}/{name}" for name in (tokenizer.MODEL_FILE, tokenizer.CONFIG_FILE))
+        return list(dict.fromkeys([*(file.place for file in self.files), *always]))
+
     def to_json(self) -> str:
         fields = self.model_dump(mode="json", exclude={"checksum"})
         return json.dumps(fields | {"checksum": fields_checksum(fields)})
@@ -92,7 +109,7 @@ class Checkpoint:
         self.folder = folder
         self.manifest = read_manifest(folder, CheckpointManifest)
         self.verified = False  # whether the checksums of all files are known to hold
-        self.config: RunConfig = build_config(flatten(self.manifest.config))
+        self.config = self.manifest.run_config
 
     @classmethod
     def find(cls, path: Path) -> "Checkpoint":
@@ -122,6 +139,14 @@ def checkpoint_folder(run: Path, step: int) -> Path:
 def list_checkpoints(run: Path) -> list[Path]:
     """A run's finished checkpoints, oldest first."""
     return [run / FOLDER / name for name in by_step(path.name for path in (run / FOLDER).glob("step-*")).values()]
+
+
+def readable_manifests(run: Path) -> dict[Path, CheckpointManifest]:
+    manifests = {}
+    for folder in list_checkpoints(run):
+        with suppress(Damaged):
+            manifests[folder] = read_manifest(folder, CheckpointManifest)
+    return manifests
 
 
 def by_step(names: Iterable[str]) -> dict[int, str]:

@@ -3,6 +3,9 @@
 Object stores cannot rename, so there a checkpoint counts once it has its manifest, which comes last and goes first.
 """
 
+import json
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +13,8 @@ from pathlib import Path
 from llm.checkpoint.manifest import FOLDER, CheckpointManifest, by_step, checkpoint_folder
 from llm.errors import Damaged, UserError
 from llm.files import MANIFEST, flush, parse_manifest
+
+HISTORY = "history.json"  # the record that holds a run's id
 
 
 class MirrorError(UserError):
@@ -21,6 +26,7 @@ class Mirror:
         import fsspec
 
         self.url = url
+        self.run_id: str | None = None  # of the run that may write here
         try:
             self._fs, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
         except Exception as error:  # each file system has errors of its own
@@ -38,6 +44,11 @@ class Mirror:
             return self._fs.cat_file(f"{self._root}/{name}")
         return None
 
+    def stored_run_id(self) -> str | None:
+        text = self.read(HISTORY)
+        with self._reaching():
+            return json.loads(text)["id"] if text else None
+
     def put(self, run: Path, paths: Iterable[Path]) -> None:
         """Each goes to the place that it has in the run folder."""
         for path in paths:
@@ -47,12 +58,12 @@ class Mirror:
                 self._fs.put_file(str(path), target)
 
     def replace(self, paths: Iterable[Path]) -> None:
-        """For the records, of which a broken upload must not leave half."""
+        """For the records, which change meanwhile, and of which a broken upload must not leave half."""
         for path in paths:
             target = f"{self._root}/{path.name}"
-            with self._reaching():
+            with self._reaching(), tempfile.NamedTemporaryFile() as copy:
                 self._fs.makedirs(self._root, exist_ok=True)
-                self._fs.put_file(str(path), f"{target}.partial")
+                self._fs.put_file(str(shutil.copyfile(path, copy.name)), f"{target}.partial")
                 self._fs.mv(f"{target}.partial", target)
 
     def get(self, name: str, path: Path) -> None:

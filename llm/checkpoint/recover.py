@@ -1,15 +1,16 @@
 """Finding the checkpoint to continue from: the latest, here or on the mirror, that is whole and was not rolled back."""
 
 import logging
+import math
 import shutil
 from collections.abc import Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
 
-from llm.checkpoint.manifest import FOLDER, Checkpoint, Position, by_step, checkpoint_folder, list_checkpoints
+from llm.checkpoint.manifest import FOLDER, Checkpoint, by_step, checkpoint_folder, list_checkpoints
 from llm.checkpoint.mirror import Mirror
-from llm.checkpoint.store import remove_checkpoint
+from llm.checkpoint.retention import remove_checkpoint
 from llm.data.order import Skips
 from llm.errors import Damaged, UserError
 from llm.files import MANIFEST, STAGING, flush
@@ -18,15 +19,17 @@ from llm.parallel.world import World
 log = logging.getLogger(__name__)
 
 
-def recover(run: Path, mirror: Mirror | None, skips: Skips, world: World) -> Checkpoint | None:
+def recover(run: Path, mirror: Mirror | None, skips: Skips, world: World, up_to: float = math.inf) -> Checkpoint | None:
     """Every rank calls this, and checks its share of the files. Nothing is moved unless the run can go on."""
     damaged: dict[Path | None, str] = {}
     undone: list[Path] = []
     found = None
     for step, folder in world.on_main(lambda: _candidates(run, mirror)):
+        if step > up_to:
+            continue
         try:
             checkpoint = Checkpoint(folder) if folder else _fetch(run, mirror, step, skips, world)
-            if checkpoint is None or _rolled_back(checkpoint.manifest.position, skips):
+            if checkpoint is None or checkpoint.manifest.position.undone_by(skips):
                 undone += [folder] if folder else []
                 continue
             found = verify(checkpoint, world)
@@ -63,19 +66,15 @@ def _candidates(run: Path, mirror: Mirror | None) -> list[tuple[int, Path | None
     return sorted(found, key=lambda candidate: -candidate[0])
 
 
-def _rolled_back(at: Position, skips: Skips) -> bool:
-    return any(first_step <= at.step for first_step, _ in skips[len(at.skips) :])
-
-
 def _fetch(run: Path, mirror: Mirror | None, step: int, skips: Skips, world: World) -> Checkpoint | None:
     assert mirror is not None
     staging = run / FOLDER / STAGING
     manifest = world.on_main(lambda: mirror.manifest(step))
-    if manifest is None or _rolled_back(manifest.position, skips):
+    if manifest is None or manifest.position.undone_by(skips):
         return None
     log.info("Fetching step %d from %s", step, mirror.url)
     world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
-    names = [MANIFEST, *(file.place for file in manifest.files)][world.rank :: world.size]
+    names = [MANIFEST, *manifest.places][world.rank :: world.size]
     world.together(lambda: [mirror.get(f"{mirror.folder(step)}/{name}", staging / name) for name in names])  # type: ignore[func-returns-value]
     return Checkpoint(staging)
 

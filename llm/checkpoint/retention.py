@@ -1,9 +1,12 @@
 """Which checkpoints a run keeps."""
 
+import shutil
 from collections.abc import Collection
+from pathlib import Path
 
-from llm.checkpoint.manifest import CheckpointManifest
+from llm.checkpoint.manifest import FOLDER, CheckpointManifest, by_step, list_checkpoints
 from llm.config.schema import CheckpointConfig
+from llm.files import STAGING
 
 
 def kept_steps(manifests: Collection[CheckpointManifest], config: CheckpointConfig, trusted_step: int) -> set[int]:
@@ -21,6 +24,19 @@ def kept_steps(manifests: Collection[CheckpointManifest], config: CheckpointConf
     if config.best and (scored := [(at.val_loss, at.step) for at in alike if at.val_loss is not None]):
         kept.add(min(scored)[1])
     return kept
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Renamed first, so that no half-deleted checkpoint is ever seen."""
+    trash = folder.with_name(f"{STAGING}-old")
+    shutil.rmtree(trash, ignore_errors=True)
+    shutil.rmtree(folder.rename(trash))
+
+
+def remove_after(run: Path, step: int) -> None:
+    for number, name in by_step(folder.name for folder in list_checkpoints(run)).items():
+        if number > step:
+            remove_checkpoint(run / FOLDER / name)
 
 
 def _sample(manifest: CheckpointManifest) -> int:

@@ -2,20 +2,20 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llm.checkpoint.background import Background
-from llm.checkpoint.manifest import FOLDER, CheckpointManifest, File, checkpoint_folder, list_checkpoints
-from llm.checkpoint.mirror import Mirror, MirrorError
-from llm.checkpoint.retention import kept_steps
+from llm.checkpoint.manifest import FOLDER, CheckpointManifest, File, checkpoint_folder, readable_manifests
+from llm.checkpoint.mirror import Mirror
+from llm.checkpoint.retention import kept_steps, remove_checkpoint
 from llm.checkpoint.tensors import write_tensors
+from llm.checkpoint.upload import Uploads
 from llm.config.schema import CheckpointConfig
 from llm.data import tokenizer as tokenizer_files
 from llm.data.tokenizer import Tokenizer
-from llm.errors import Damaged, UserError
-from llm.files import MANIFEST, STAGING, flush, read_manifest
+from llm.errors import UserError
+from llm.files import MANIFEST, STAGING, flush
 from llm.parallel.pieces import Piece
 from llm.parallel.world import World
 
@@ -37,34 +37,52 @@ class Store:
         world: World,
     ) -> None:
         self._run, self._config, self._tokenizer, self._records = run, config, tokenizer, records
-        self._mirror, self._world, self._staging = mirror, world, run / FOLDER / STAGING
-        self.background = Background(world, self._clean_up)
+        self._world, self._staging = world, run / FOLDER / STAGING
+        self._saved: list[tuple[CheckpointManifest, int]] = []  # by the job, for the uploads
+        self.saves = Background(world, self._clean_up)
+        self.uploads = Uploads(run, config, records, mirror, world)
+
+    @property
+    def waiting(self) -> list[bool]:
+        """Between steps, sum these over the ranks for `serve`."""
+        return [self.saves.waiting, self.uploads.background.waiting]
+
+    def serve(self, num_waiting: Sequence[float]) -> None:
+        for job, count in zip((self.saves, self.uploads.background), num_waiting, strict=True):
+            if count == self._world.size:
+                job.serve()
+        self._hand_over()
 
     def save(self, manifest: CheckpointManifest, state: State, trusted_step: int, wait: bool) -> None:
         """Unless told to wait, it returns once the state is copied."""
-        self.background.finish()
+        self.finish_save()
         if not wait:
             state = {group: {name: p.snapshot() for name, p in pieces.items()} for group, pieces in state.items()}
-        self.background.start(lambda: self._save(manifest, state, trusted_step))
+        needed = self.uploads.steps
+        self.saves.start(lambda: self._save(manifest, state, trusted_step, needed))
         if wait:
-            self.background.finish()
+            self.finish()
+            self._world.on_main(lambda: self._prune(trusted_step, set()))
 
-    def mirror_if_missing(self, manifest: CheckpointManifest) -> None:
-        """For the checkpoint that a run resumes from, whose upload may have been cut short."""
+    def finish_save(self) -> None:
+        self.saves.finish()
+        self._hand_over()
 
-        def job() -> None:
-            missing = []
-            self._on_mirror(lambda mirror: missing.append(not mirror.readable().get(manifest.position.step)))
-            if self.background.gather(any(missing))[0]:
-                self._upload(manifest, trusted_step=0)
+    def finish(self) -> None:
+        self.finish_save()
+        while self.uploads.background.running:
+            self.uploads.background.finish()
+            self.uploads.start_next()
 
-        if self._mirror:
-            self.background.start(job)
+    def _hand_over(self) -> None:
+        if self._saved and not self.saves.running:
+            self.uploads.add(*self._saved.pop())
+        self.uploads.start_next()
 
-    def _save(self, manifest: CheckpointManifest, state: State, trusted_step: int) -> None:
-        final, world, gather = checkpoint_folder(self._run, manifest.position.step), self._world, self.background.gather
+    def _save(self, manifest: CheckpointManifest, state: State, trusted_step: int, needed: set[int]) -> None:
+        final, world, gather = checkpoint_folder(self._run, manifest.position.step), self._world, self.saves.gather
         try:
-            files = gather(self._prepare(trusted_step) if world.is_main else [])[0]
+            files = gather(self._prepare(trusted_step, needed) if world.is_main else [])[0]
             own = [file for group in state for file in write_tensors(self._staging, group, state[group], world.rank)]
             state.clear()
             manifest = manifest.model_copy(update={"files": [file for part in (*gather(own), files) for file in part]})
@@ -75,73 +93,30 @@ class Store:
                 self._staging.rename(final)
                 flush(final.parent)
                 log.info("Saved %s", final)
-                self._prune(trusted_step)
+                self._prune(trusted_step, needed)
         except OSError as error:
             raise UserError(
                 f"{final} could not be saved ({error}). Earlier checkpoints are intact. "
                 "Make room on the disk, and run the same command again."
             ) from None
-        if self._mirror:
-            self._upload(manifest, trusted_step)
+        self._saved[:] = [(manifest, trusted_step)]
 
     def _clean_up(self) -> None:
+        self._saved.clear()
         shutil.rmtree(self._staging, ignore_errors=True)
 
-    def _prepare(self, trusted_step: int) -> list[File]:
+    def _prepare(self, trusted_step: int, needed: set[int]) -> list[File]:
         self._clean_up()
-        self._prune(trusted_step)  # one that was kept as the last good one may have a successor by now
+        self._prune(trusted_step, needed)  # one that was kept as the last good one may have a successor by now
         self._staging.mkdir(parents=True)
         for path in (*filter(Path.exists, self._records), self._run):
             flush(path)
         self._tokenizer.save(folder := self._staging / tokenizer_files.FOLDER)
         return [File.describe(path, tokenizer_files.FOLDER, {}) for path in sorted(folder.iterdir())]
 
-    def _prune(self, trusted_step: int) -> None:
-        manifests = {}
-        for folder in list_checkpoints(self._run):
-            with suppress(Damaged):  # it is neither counted nor removed
-                manifests[folder] = read_manifest(folder, CheckpointManifest)
-        kept = kept_steps(manifests.values(), self._config, trusted_step)
+    def _prune(self, trusted_step: int, needed: set[int]) -> None:
+        manifests = readable_manifests(self._run)  # any other is neither counted nor removed
+        kept = kept_steps(manifests.values(), self._config, trusted_step) | needed
         for folder, manifest in manifests.items():
             if manifest.position.step not in kept:
                 remove_checkpoint(folder)
-
-    def _upload(self, manifest: CheckpointManifest, trusted_step: int) -> None:
-        step, world = manifest.position.step, self._world
-        folder = checkpoint_folder(self._run, step)
-
-        def begin(mirror: Mirror) -> None:
-            mirror.replace(filter(Path.exists, self._records))
-            mirror.remove(step)
-
-        def end(mirror: Mirror) -> None:
-            mirror.put(self._run, [folder / MANIFEST])
-            log.info("Mirrored step %d to %s", step, mirror.url)
-            # Any later ones are damaged or were rolled back, or the run would have resumed from them.
-            there = mirror.readable()
-            kept = kept_steps([m for at, m in there.items() if m and at <= step], self._config, trusted_step)
-            for old in there.keys() - kept:
-                mirror.remove(old)
-
-        own = [folder / file.place for file in manifest.files[world.rank :: world.size]]
-        if self._on_mirror(begin) and self._on_mirror(lambda mirror: mirror.put(self._run, own), everywhere=True):
-            self._on_mirror(end)
-
-    def _on_mirror(self, action: Callable[[Mirror], object], everywhere: bool = False) -> bool:
-        """Whether it worked. A mirror that fails never stops training."""
-        problem = None
-        try:
-            if self._mirror and (everywhere or self._world.is_main):
-                action(self._mirror)
-        except MirrorError as error:
-            problem = str(error)
-        if problem := next(filter(None, self.background.gather(problem)), None):
-            log.warning("%s The checkpoint is only on the local disk.", problem)
-        return not problem
-
-
-def remove_checkpoint(folder: Path) -> None:
-    """Renamed first, so that no half-deleted checkpoint is ever seen."""
-    trash = folder.with_name(f"{STAGING}-old")
-    shutil.rmtree(trash, ignore_errors=True)
-    shutil.rmtree(folder.rename(trash))

@@ -38,7 +38,7 @@ def parse_size(value: Any) -> Any:
 
 
 def _without_secrets(url: str) -> str:
-    if re.search(r"://[^/]*:[^/]*@|\?.*=", url):
+    if re.search(r"://.*:.*@|https?://[^/]*@|://.*\?.*=", url):
         raise UserError("this would be saved and logged, so give credentials in the environment instead")
     return url if "://" in url else str(user_path(url))
 

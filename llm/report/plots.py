@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from llm.report.runs import RunRecords
 
-MARKS = {"resume": (":", 1.0), "rollback": ("--", 1.6)}  # line style and width
+MARKS = {"resume": (":", 1.8), "rollback": ("--", 1.6)}  # line style and width
 MAX_COLUMNS = 400
 
 
@@ -27,7 +27,16 @@ def curves(runs: Sequence[RunRecords], key: str, title: str, axis: str = "tokens
     for index, run in enumerate(runs):
         if key in run.series:
             x, y = run.curve(key, axis)
-            axes.plot(x, y, color=colour(index), linewidth=1.1, marker="o" if len(x) < 40 else None, markersize=3)
+            axes.plot(
+                x,
+                y,
+                color=colour(index),
+                linewidth=1.1,
+                marker="o" if len(x) < 40 else None,
+                markersize=3,
+                clip_on=False,
+                zorder=3,
+            )
         for event in run.events:
             if event.kind in MARKS:
                 style, width = MARKS[event.kind]
@@ -53,13 +62,13 @@ def heat_map(run: RunRecords, key: str, title: str) -> str | None:
     if values.ndim == 3:
         rows = np.arange(values[0].size + 1) / values.shape[2]
         style = {"cmap": "RdBu_r", "norm": TwoSlopeNorm(1, 0, max(2.0, float(np.nanmax(values))))}
-        axes.set_ylabel("MoE layer, with a row for each expert")
+        axes.set_ylabel("experts, by MoE layer")
         axes.hlines(range(1, values.shape[1]), 0, steps[-1], color="black", linewidth=0.5)
     else:
         positive = values[values > 0] if (values > 0).any() else np.ones(1)
         rows = np.arange(values.shape[1] + 1) - 1.5
         style = {"cmap": "viridis", "norm": LogNorm(positive.min(), 1.01 * positive.max())}
-        axes.set_ylabel("layer; -1 is the embedding" + (", the top the head" if key == "grad_norms" else ""))
+        axes.set_ylabel("embedding (-1), layers" + (", head" if key == "grad_norms" else ""))
     mesh = axes.pcolormesh(edges, rows, values.reshape(len(lines), -1).T, rasterized=True, **style)  # type: ignore[arg-type]
     axes.set_xlabel("step")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))

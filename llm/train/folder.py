@@ -9,6 +9,7 @@ from pathlib import Path
 from llm.checkpoint.manifest import FOLDER, Checkpoint, list_checkpoints
 from llm.checkpoint.mirror import Mirror, MirrorError
 from llm.config.schema import RunConfig
+from llm.data.shards import ShardSet
 from llm.errors import UserError
 from llm.files import STAGING, parse_manifest, replace_text
 from llm.parallel.world import World
@@ -24,6 +25,7 @@ from llm.train.records import (
     set_aside,
     wind_back,
 )
+from llm.train.resume import check_takeover
 
 log = logging.getLogger(__name__)
 
@@ -47,17 +49,17 @@ def check_shared(out: Path, world: World) -> None:
         )
 
 
-def agree_with_mirror(out: Path, mirror: Mirror | None) -> tuple[History | None, bool]:
+def agree_with_mirror(config: RunConfig, shards: ShardSet, mirror: Mirror | None) -> tuple[History | None, bool]:
     """The run's history, and whether the mirror can be read now. Where the mirror is ahead, its records are taken."""
+    out = Path(config.out)
     ours, local = History.read(out), list_checkpoints(out)
     if mirror is None:
         return ours, False
     if mirror.is_folder(out):
         raise UserError(f"checkpoint.mirror={mirror.url} is the run folder itself. Give another place.")
     try:
-        text, steps = mirror.read(HISTORY), [step for step, manifest in mirror.readable().items() if manifest]
-        config = mirror.read(CONFIG)
-        if not (config or b"").startswith(HEADER.encode()) and any(map(mirror.exists, (*RECORDS, FOLDER))):
+        text, there = mirror.read(HISTORY), {step: found for step, found in mirror.readable().items() if found}
+        if not (mirror.read(CONFIG) or b"").startswith(HEADER.encode()) and any(map(mirror.exists, (*RECORDS, FOLDER))):
             raise UserError(f"checkpoint.mirror={mirror.url} holds files that are not a run's. Give another place.")
     except MirrorError as error:
         if not local:  # it may hold the run, which must not start over
@@ -65,12 +67,14 @@ def agree_with_mirror(out: Path, mirror: Mirror | None) -> tuple[History | None,
         log.warning("%s Resuming from the local disk.", error)
         return ours, False
     theirs = parse_manifest(text, f"{mirror.url}/{HISTORY}", History) if text else None
-    if not (steps and theirs):
+    if not there:
         return ours, True
-    if local and (ours is None or ours.id != theirs.id):
+    if theirs is None or (local and (ours is None or ours.id != theirs.id)):
         raise UserError(f"checkpoint.mirror={mirror.url} holds another run than out={out}. Change one of them.")
-    if local and int(local[-1].name.rpartition("-")[2]) >= max(steps):
+    if local and int(local[-1].name.rpartition("-")[2]) >= max(there):
         return ours, True
+    if not local:
+        check_takeover(config, shards, there[max(there)])
     if ours and ours.id != theirs.id:
         set_aside(out)
     elif ours and len(ours.skips) > len(theirs.skips):  # the mirror's last steps have been rolled back

@@ -59,8 +59,9 @@ def judge(at: Position, config: GuardConfig, loss_on: Callable[[list[int]], floa
 
 
 def trusted_step(at: Position) -> int:
-    """The last step whose weights no first rollback would undo."""
-    return (at.suspect_since or at.step + 1) - MARGIN - 1
+    """The last step whose weights have given a healthy loss, or from which the user chose to go on differently."""
+    onset = at.suspect_since or at.step + 1
+    return max(onset - 2, at.turn.step if at.turn and at.turn.step < onset else 0)
 
 
 def attempts(at: Position) -> int:
@@ -69,7 +70,7 @@ def attempts(at: Position) -> int:
 
 
 def first_suspect_step(at: Position) -> int:
-    """Each attempt goes further back."""
+    """The first whose batch is skipped, unless a good checkpoint is later. Each attempt goes further back."""
     return max(1, (at.suspect_since or at.step) - min(MARGIN * 4 ** attempts(at), NEARBY_STEPS // 2))
 
 
@@ -78,15 +79,15 @@ def culprit(now: Details, healthy: Details | None) -> str:
     names = ["the embedding", *(f"layer {layer}" for layer in range(len(now.activation_rms) - 1)), "the head"]
     for name, size in zip(names, now.activation_rms, strict=False):
         if not math.isfinite(size):
-            return f"{name}, whose output is not finite"
+            return f"first in {name}, whose output is not finite"
     if broken := [name for name, norm in zip(names, now.grad_norms, strict=True) if not math.isfinite(norm)]:
-        return f"{broken[-1]}, whose gradient is not finite"  # the backward pass reaches it first
+        return f"first in {broken[-1]}, whose gradient is not finite"  # the backward pass reaches it first
     healthy = healthy or Details([1.0] * len(names), now.activation_rms, [])
     for name, size, usual in zip(names, now.activation_rms, healthy.activation_rms, strict=False):
         if not usual / 2 <= size <= usual * 2:
-            return f"{name}, whose output's size went from {usual:.3g} to {size:.3g}"
+            return f"first in {name}, whose output's size went from {usual:.3g} to {size:.3g}"
     growth = [norm / max(usual, 1e-30) for norm, usual in zip(now.grad_norms, healthy.grad_norms, strict=True)]
-    return f"{names[growth.index(max(growth))]}, whose gradient grew the most"
+    return f"with outputs of their usual size, and the gradient growing most in {names[growth.index(max(growth))]}"
 
 
 def _finite(losses: Sequence[float | None]) -> list[float]:

@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from llm.checkpoint.manifest import Checkpoint, CheckpointManifest, Position, checkpoint_folder, list_checkpoints
-from llm.checkpoint.recover import recover
+from llm.checkpoint.manifest import Checkpoint, CheckpointManifest, Position, checkpoint_folder
 from llm.checkpoint.store import Store
 from llm.config.schema import RunConfig
 from llm.data.batches import Loader
 from llm.data.order import batch_number
 from llm.engine.base import Details
-from llm.errors import Interrupted, UserError
+from llm.errors import Interrupted
 from llm.parallel.world import World
 from llm.train import guard
-from llm.train.records import RECORDS, Event, wind_back
+from llm.train.records import METRICS, RECORDS, Event, append_line, last_line, wind_back
 from llm.train.reporter import Reporter
-from llm.train.resume import is_finished, resumed_position, schedule_of
+from llm.train.resume import is_finished, schedule_of
+from llm.train.rollback import roll_back
 from llm.train.setup import Run, open_run
 from llm.train.signals import Signals
 from llm.train.validate import evaluate
@@ -34,16 +34,17 @@ def train(config: RunConfig, world: World) -> dict[str, Any]:
     """Train, or continue, until the run ends or reaches `stop_at_step`. Returns the last step's metrics."""
     with world.explaining_losses(), open_run(config, world) as run, Signals() as signals:
         trainer = Trainer(run, signals)
-        if run.start.finished or run.start.step >= (config.train.stop_at_step or math.inf):
-            trainer.store.background.finish()
-            log.info("Nothing to do: the run %s.", "is finished" if run.start.finished else "is at train.stop_at_step")
+        if trainer.at.finished or run.start.step >= (config.train.stop_at_step or math.inf):
+            trainer.store.finish()
+            early = "has stopped early; raise eval.patience to go on" if trainer.out_of_patience else "is finished"
+            log.info("Nothing to do: the run %s.", early if trainer.at.finished else "is at train.stop_at_step")
             return {"step": run.start.step}
         with Reporter(run) as reporter:
             try:
                 return trainer.train(reporter)
             finally:
                 if world.size == 1:  # whatever has happened, a save that is under way can be finished
-                    trainer.store.background.finish()
+                    trainer.store.finish_save()
 
 
 class Trainer:
@@ -61,7 +62,14 @@ class Trainer:
         if run.origin and run.origin.folder != checkpoint_folder(run.out, run.start.step):
             self._save(wait=False)  # a cool-down keeps its own copy, which its parent cannot prune
         elif run.origin:
-            self.store.mirror_if_missing(run.origin.manifest)
+            self.store.uploads.add(run.origin.manifest, guard.trusted_step(self.at))  # in case that was cut short
+        if self.at.unvalidated:
+            self._make_up_validation()
+        self.started = self.at
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.at.stale >= (self.config.eval.patience or math.inf)
 
     def train(self, reporter: Reporter) -> dict[str, Any]:
         while True:
@@ -69,7 +77,10 @@ class Trainer:
             self.at, trouble = guard.judge(self.at, self.config.guard, self._loss_on)
             if trouble:
                 reporter.record(self.at, metrics, details)
-                self._roll_back(trouble)
+                self.store.finish_save()
+                trouble = f"From step {self.at.suspect_since:,} {trouble}" + f", {self.culprit}" * bool(self.culprit)
+                self._continue_from(*roll_back(self.run, self.at, trouble))
+                self.store.uploads.forget_after(self.at.step)
                 continue
             best_before = self.at.best_loss
             metrics |= self._validate()
@@ -81,7 +92,7 @@ class Trainer:
             if (due or best) and self.at.losses[-1] is not None:  # not weights that give no finite gradient
                 self._save(wait=False, extra=not due)
         self._save(wait=True)
-        if self.at.finished and self.at.stale >= (self.config.eval.patience or math.inf):
+        if self.out_of_patience:
             text = f"Stopped early: {self.at.stale} validations have not beaten {self.at.best_loss or math.nan:.4f}"
             log.info(text)
             self.run.note(Event(kind="stop", step=self.at.step, text=text))
@@ -98,7 +109,7 @@ class Trainer:
         self.batches = self.loader.train_steps(self.run.shards.train, at.step + 1, at.skips)
 
     def _step(self, reporter: Reporter) -> tuple[dict[str, Any], Details | None]:
-        at, step, world, background = self.at, self.at.step + 1, self.world, self.store.background
+        at, step, world = self.at, self.at.step + 1, self.world
         began = time.perf_counter()
         micro_batches, lr = next(self.batches), self.schedule.lr(step, at.budget_seconds)
         waited = time.perf_counter() - began
@@ -107,16 +118,15 @@ class Trainer:
         self.signals.listen()
 
         # All ranks go by the clock of rank 0, stop together, and let a save take its next step together.
-        notes = [(time.perf_counter() - self.began) * world.is_main, self.signals.number, background.waiting]
+        notes = [(time.perf_counter() - self.began) * world.is_main, self.signals.number, *self.store.waiting]
         if world.size > 1:
             notes = world.sum(torch.tensor(notes, dtype=torch.float64, device=world.device)).tolist()
         seconds, self.stopping = notes[0], bool(notes[1])
         step_seconds = time.perf_counter() - began
-        if notes[2] == world.size:
-            background.serve()
+        self.store.serve(notes[2:])
 
         # Each start's first step compiles, so it is not charged to the time budget.
-        spent = at.budget_seconds + (0 if at is self.run.start else seconds - at.seconds)
+        spent = at.budget_seconds + (0 if at is self.started else seconds - at.seconds)
         at = guard.observe(
             at.but(step=step, seconds=seconds, budget_seconds=spent, val_loss=None), result, self.config.guard
         )
@@ -140,6 +150,7 @@ class Trainer:
         batches = self.loader.validation(self.run.shards.val)
         scores = evaluate(self.run, batches, lambda: not last and self.signals.older_than(VALIDATION_GRACE_SECONDS))
         self.stopping = self.world.count(bool(self.signals.number)) > 0
+        self.at = at = at.but(unvalidated=not scores)
         if math.isfinite(loss := scores.get("val_loss", math.nan)):
             at = at.but(val_loss=loss)
             if scheduled:  # a pause must not change when the run ends
@@ -148,39 +159,23 @@ class Trainer:
             self.at = at.but(finished=is_finished(self.config, at, self.run.shards))
         return scores
 
+    def _make_up_validation(self) -> None:
+        scores, step, path = self._validate(), self.at.step, self.run.out / METRICS
+        self.at = self.at.but(unvalidated=False)
+        if self.world.is_main and (line := last_line(path)) and line["step"] == step:
+            wind_back(self.run.out, step - 1, [METRICS])
+            append_line(path, line | scores)
+
     def _loss_on(self, steps: list[int]) -> float:
         numbers = (batch_number(step, self.at.skips) for step in steps)
         batches = (batch for number in numbers for batch in self.loader.train_step(self.run.shards.train, number))
         return evaluate(self.run, batches)["val_loss"]
 
-    def _roll_back(self, trouble: str) -> None:
-        """To before the trouble began, and on past the batches read since. That is recorded first, for any resume."""
-        run, at, attempts = self.run, self.at, guard.attempts(self.at)
-        self.store.background.finish()
-        first = max(guard.first_suspect_step(at), self.world.on_main(lambda: _earliest_step(run)) + 1)
-        run.history.skips = skips = [*at.skips, (first, batch_number(at.step, at.skips) + 1 - first)]
-        trouble = f"From step {at.suspect_since:,} {trouble}" + f", first in {self.culprit}" * bool(self.culprit)
-        run.note(Event(kind="rollback", step=first - 1, text=f"{trouble}; skipped {at.step + 1 - first} batches"))
-        checkpoint = recover(run.out, None, skips, self.world)
-        start = resumed_position(self.config, checkpoint, run.shards) if checkpoint else Position()
-        if attempts >= self.config.guard.rollbacks:
-            kept = f"The checkpoint of step {start.step} is intact" if checkpoint else "Nothing was saved"
-            raise UserError(
-                f"Training diverged, and {attempts} rollback(s) did not help. {trouble}. {kept}. "
-                "Run the same command with a lower optim.lr."
-            )
-        log.warning(
-            "%s. Rolling back to step %d, to skip the batches of steps %d to %d.", trouble, start.step, first, at.step
-        )
-        run.engine.load(checkpoint)
-        self.world.on_main(lambda: wind_back(run.out, start.step))
-        self._continue_from(start.but(skips=skips, seconds=at.seconds, budget_seconds=at.budget_seconds), checkpoint)
-
     def _save_is_due(self) -> bool:
         at, saved, config = self.at, self.saved, self.config.checkpoint
         if config.every:
             return at.step // config.every > saved.step // config.every
-        return at.seconds - saved.seconds >= 60 * config.minutes and not self.store.background.running
+        return at.seconds - saved.seconds >= 60 * config.minutes and not self.store.saves.running
 
     def _save(self, wait: bool, extra: bool = False) -> None:
         run, at = self.run, self.at
@@ -196,11 +191,3 @@ class Trainer:
         settled = self._is_last() and at.suspect_since is None
         self.store.save(manifest, run.engine.state(), at.step if settled else guard.trusted_step(at), wait)
         self.saved, self.has_saved = self.saved if extra else at, True
-
-
-def _earliest_step(run: Run) -> int:
-    """That a rollback can return to. The start counts only as long as the run's first checkpoint is still there."""
-    if not (folders := list_checkpoints(run.out)):
-        return 0
-    oldest = Checkpoint(folders[0]).manifest
-    return 0 if oldest.first else oldest.position.step

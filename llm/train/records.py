@@ -5,7 +5,7 @@ import logging
 import math
 import mmap
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from llm.checkpoint.manifest import FOLDER
+from llm.checkpoint.mirror import HISTORY
 from llm.config.load import to_yaml
 from llm.config.schema import RunConfig
 from llm.errors import UserError
@@ -22,7 +23,6 @@ from llm.files import parse_manifest, replace_text
 log = logging.getLogger(__name__)
 
 CONFIG = "config.yaml"
-HISTORY = "history.json"
 METRICS = "metrics.jsonl"
 DETAILS = "details.jsonl"
 TENSORBOARD = "tensorboard"
@@ -97,9 +97,9 @@ def append_line(path: Path, values: dict[str, Any]) -> None:
         ) from None
 
 
-def wind_back(out: Path, step: int) -> None:
+def wind_back(out: Path, step: int, names: Sequence[str] = (METRICS, DETAILS)) -> None:
     """Drop the lines of any steps after `step`, which will be trained again. Only those are read."""
-    for name in (METRICS, DETAILS):
+    for name in names:
         with (out / name).open("a+b") as file:
             if end := file.tell():
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
@@ -109,6 +109,12 @@ def wind_back(out: Path, step: int) -> None:
                             break
                         end = start
                 file.truncate(end)
+
+
+def last_line(path: Path) -> dict[str, Any] | None:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 65536))
+        return _parse(b"".join(file.readlines()[-1:]))
 
 
 def finite(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """What may differ between the command that started a run and the one that continues it."""
 
-from llm.checkpoint.manifest import Checkpoint, Position
+from llm.checkpoint.manifest import Checkpoint, CheckpointManifest, Position
 from llm.config.load import build_config, flatten, merge
 from llm.config.rules import LENGTH_KEYS
 from llm.config.schema import AUTO, RunConfig
@@ -32,9 +32,11 @@ LENGTH = (*LENGTH_KEYS, "train.max_passes")
 RATE = ("optim.lr", "optim.schedule", "optim.warmup_steps", "optim.decay_fraction")
 
 
-def resumed_config(given: RunConfig, checkpoint: Checkpoint, branching: bool) -> tuple[RunConfig, list[str]]:
+def resumed_config(
+    given: RunConfig, manifest: CheckpointManifest, holder: str, branching: bool = False
+) -> tuple[RunConfig, list[str]]:
     """Each `auto` keeps its saved value. Any other change takes effect and is described, or is refused by name."""
-    saved = flatten(checkpoint.config.to_dict())
+    saved = flatten(manifest.run_config.to_dict())
     chosen = {key: value for key, value in flatten(given.to_dict()).items() if value != AUTO or key == "out"}
     if any(chosen.get(key) for key in LENGTH_KEYS):  # a new length replaces the old, in any unit
         chosen = dict.fromkeys(LENGTH_KEYS) | chosen
@@ -42,6 +44,8 @@ def resumed_config(given: RunConfig, checkpoint: Checkpoint, branching: bool) ->
         chosen = {key: value for key, value in chosen.items() if key not in LENGTH_KEYS}
     if given.optim.schedule == "cosine":
         chosen.setdefault("optim.decay_fraction", 1.0)
+    if "checkpoint.minutes" in chosen:
+        chosen.setdefault("checkpoint.every", None)
     changes = {key: value for key, value in chosen.items() if key not in saved or value != saved[key]}
     described = {key: f"{key} from {saved.get(key, 'another value')} to {value}" for key, value in changes.items()}
     # A cool-down's rate follows from where it began and where it ends.
@@ -50,12 +54,24 @@ def resumed_config(given: RunConfig, checkpoint: Checkpoint, branching: bool) ->
         *(("cooldown_from", *LENGTH) if branching else () if given.cooldown_from else LENGTH + RATE),
     )
     if refused := [text for key, text in described.items() if not key.startswith(allowed)]:
-        holder, verb = (checkpoint.folder, "a cool-down") if branching else (given.out, "resuming it")
+        verb = "a cool-down" if branching else "resuming it"
         raise UserError(
-            f"{holder} holds a run at step {checkpoint.manifest.position.step}, and {verb} cannot change "
+            f"{holder} holds a run at step {manifest.position.step}, and {verb} cannot change "
             f"{', '.join(refused)}. Restore the setting, or start a new run with another `out`."
         )
     return build_config(merge(saved, changes)), list(described.values())
+
+
+def check_takeover(given: RunConfig, shards: ShardSet, manifest: CheckpointManifest) -> None:
+    """A folder may go on with the mirror's run. Under another name and with other training, it is another run."""
+    holder = f"checkpoint.mirror={given.checkpoint.mirror}"
+    check_same_data(shards, manifest, holder)
+    _, changes = resumed_config(given, manifest, holder)
+    if given.out != manifest.config["out"] and (other := [c for c in changes if c.startswith((*LENGTH, "optim."))]):
+        raise UserError(
+            f"{holder} holds the run of out={manifest.config['out']}, and this would change its {', '.join(other)}. "
+            "Give a new run a mirror of its own. To change that run, first resume it here as it is."
+        )
 
 
 def schedule_of(config: RunConfig, at: Position, shards: ShardSet) -> Schedule:
@@ -83,19 +99,19 @@ def resumed_position(config: RunConfig, checkpoint: Checkpoint, shards: ShardSet
         if not rate and "cooldown_from" in changed:
             raise UserError(f"{checkpoint.folder} has cooled down already. Choose an earlier checkpoint.")
         # A higher rate raises the loss, which the guard must not take for a spike.
-        at = at.but(turn=Turn(at.step, at.budget_seconds, rate), losses=[], suspect_since=None, model_at_fault=False)
+        at = at.but(turn=Turn(at.step, at.budget_seconds, rate), losses=at.losses if at.suspect_since else [])
     if before["eval.tokens"] != after["eval.tokens"] or "cooldown_from" in changed:
         at = at.but(val_loss=None, best_loss=None, stale=0)
     return at.but(finished=is_finished(config, at, shards))
 
 
-def check_same_data(shards: ShardSet, checkpoint: Checkpoint) -> None:
+def check_same_data(shards: ShardSet, manifest: CheckpointManifest, holder: str) -> None:
     for what, ours, theirs in (
-        ("tokenizer", shards.manifest.tokenizer_fingerprint, checkpoint.manifest.tokenizer_fingerprint),
-        ("training text", shards.fingerprint, checkpoint.manifest.data_fingerprint),
+        ("tokenizer", shards.manifest.tokenizer_fingerprint, manifest.tokenizer_fingerprint),
+        ("training text", shards.fingerprint, manifest.data_fingerprint),
     ):
         if ours != theirs:
             raise UserError(
-                f"data.path={shards.folder} has {what} {ours}, but {checkpoint.folder} was trained with {what} "
+                f"data.path={shards.folder} has {what} {ours}, but {holder} was trained with {what} "
                 f"{theirs}. Give the run's own shards, or start a new run with another `out`."
             )

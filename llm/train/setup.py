@@ -70,19 +70,22 @@ def open_run(config: RunConfig, world: World) -> Iterator[Run]:
         world = replace(world, timeout=timedelta(minutes=config.parallel.timeout_minutes))
         world.connect()
         check_shared(out, world)
-        history, mirror_answers = world.on_main(lambda: agree_with_mirror(out, mirror))
+        history, mirror_answers = world.on_main(lambda: agree_with_mirror(config, shards, mirror))
         origin = recover(out, mirror if mirror_answers else None, history.skips if history else [], world)
         if branching := bool(config.cooldown_from and not origin):
             origin = verify(Checkpoint.find(Path(config.cooldown_from or "")), world)
         changes: list[str] = []
         if origin:
-            check_same_data(shards, origin)
-            config, changes = resumed_config(config, origin, branching)
+            holder = str(origin.folder if branching else out)
+            check_same_data(shards, origin.manifest, holder)
+            config, changes = resumed_config(config, origin.manifest, holder, branching)
         plan = world.gather(plan_here(config, shards, world))[0]  # a default may rest on a measurement
         config, device = plan.config, plan.setting.device
         start = resumed_position(config, origin, shards) if origin else Position()
         engine = build_engine(config, world, origin)
         history = world.on_main(lambda: open_records(config, history, origin, branching))
+        if mirror:
+            mirror.run_id = history.id
         _announce(plan, engine, changes)
         peak = None if device.is_gpu and device.name not in GPUS else device.tflops * 1e12 * world.size
         run = Run(config, world, shards, engine, start.but(skips=history.skips), origin, history, mirror, peak)
