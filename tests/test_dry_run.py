@@ -3,8 +3,11 @@ import json
 import pytest
 import torch
 
+from llm.config.load import load_config
 from llm.engine.fsdp import FsdpEngine
+from llm.plan.counts import total_params
 from llm.plan.hardware import GPUS
+from llm.plan.recipe import Setting, resolve
 from llm.train.dry_run import dry_run
 from tests.support import on_ranks, parallel, random_batch, resolved, run_llm, share
 
@@ -35,3 +38,12 @@ def test_maverick_fits_512_gpus_only_with_expert_parallelism():
     assert done.returncode == 0 and report["mesh"]["expert"] == 128 and 10 < report["memory_gib"] < 79
     done = run_llm(*command, "parallel.expert=1")
     assert done.returncode == 2 and "A rank needs" in done.stderr and not json.loads(done.stdout)["fits"]
+
+
+@pytest.mark.parametrize(("ranks", "expert", "padding"), [(512, 1, 1e-4), (512, "max", 1e-4), (384, "max", 0.01)])
+def test_experts_are_not_padded(ranks, expert, padding):
+    overrides = [f"parallel.expert={expert}", "model.num_layers=1", "model.vocab_size=1536", "data.seq_len=16"]
+    given = load_config("llama4-scout", [*overrides, "optim.name=adamw"], {"out": "x", "data.path": "y"})
+    config = resolve(given, Setting(GPUS["h100"], ranks, 1536))
+    [first] = dry_run(config, GPUS["h100"], ranks)  # the first rank has the largest shard, to which all are padded
+    assert first.state == pytest.approx(16 * total_params(config.model) / ranks / 2**30, rel=padding)

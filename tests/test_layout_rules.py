@@ -5,11 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.config.layout import AXES, Grid, micro_batch_size, stage_layers
-from llm.config.load import load_config
 from llm.errors import UserError
-from llm.parallel.fsdp import shard_dim
-from llm.plan.hardware import GPUS
-from llm.plan.recipe import Setting, resolve
 from tests.support import parallel, resolved
 
 MODEL = {"data.seq_len": 36, "model.num_experts": 4, "train.batch_size": "auto"}
@@ -64,15 +60,3 @@ def test_any_layout_works_or_its_suggestion_does(ranks, sizes, engine):
     assert all(stages) and [layer for stage in stages for layer in stage] == [0, 1, 2, 3]
     share = config.train.batch_size // grid.data
     assert share // micro_batch_size(config, share) >= grid.pipeline
-
-
-@pytest.mark.parametrize("ranks", [512, 2048])
-@pytest.mark.parametrize("preset", ["llama4-scout", "llama4-maverick"])
-@pytest.mark.parametrize("expert", ["max", "1"])
-def test_no_expert_is_padded(preset, ranks, expert):
-    given = load_config(preset, [f"parallel.expert={expert}"], {"out": "x", "data.path": "y"})
-    config = resolve(given, Setting(GPUS["h100"], ranks, 202048))
-    model, grid = config.model, Grid.of(config, ranks)
-    for rows, columns in ((2 * model.expert_dim, model.dim), (model.dim, model.expert_dim)):
-        shape = (model.num_experts // grid.expert, rows, columns)
-        assert shape[shard_dim(shape, grid.expert_shard)] % grid.expert_shard == 0

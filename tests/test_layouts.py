@@ -26,6 +26,8 @@ SIZES = {
 VARIANTS = {
     "adamw": {"optim.name": "adamw"},
     "muon": {"optim.expert_every": 2, "model.tie_embeddings": True, "data.mask_documents": True},
+    "odd": {"model.num_experts": 5, "optim.expert_every": 1},  # whole experts do not go round
+    "odd halves": {"model.num_experts": 6, "optim.expert_every": 1},
     "dense": {"model.num_experts": 0, "train.recompute": "selective"},
 }
 RECOMPUTE = ("full", "selective")
@@ -78,6 +80,8 @@ def cases(size):
     for index, layout in enumerate(LAYOUTS[size]):
         yield layout, "adamw", {}
         yield layout, "muon", {"train.recompute": RECOMPUTE[index % 2]}
+        if size == 4 and layout in ("", "replicate=2", "expert=2", "tensor=2 expert=2"):
+            yield layout, "odd halves" if "expert" in layout else "odd", {}
         if size == 3 and "expert" not in layout:
             yield layout, "dense", {}
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -142,11 +143,18 @@ def list_checkpoints(run: Path) -> list[Path]:
 
 
 def readable_manifests(run: Path) -> dict[Path, CheckpointManifest]:
+    """Without their lists of files."""
     manifests = {}
     for folder in list_checkpoints(run):
-        with suppress(Damaged):
-            manifests[folder] = read_manifest(folder, CheckpointManifest)
+        with suppress(Damaged, FileNotFoundError):
+            manifests[folder] = _summary(folder, sha256(folder / MANIFEST))
     return manifests
+
+
+@lru_cache(maxsize=1024)
+def _summary(folder: Path, checksum: str) -> CheckpointManifest:
+    """Cached, because a manifest grows with the ranks and each save asks for them all."""
+    return read_manifest(folder, CheckpointManifest).model_copy(update={"files": []})
 
 
 def by_step(names: Iterable[str]) -> dict[int, str]:

@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from llm.checkpoint.background import Background
 from llm.checkpoint.manifest import FOLDER, CheckpointManifest, File, checkpoint_folder, readable_manifests
 from llm.checkpoint.mirror import Mirror
@@ -21,6 +23,7 @@ from llm.parallel.world import World
 
 log = logging.getLogger(__name__)
 
+FILES = TypeAdapter(list[File])
 State = dict[str, Mapping[str, Piece]]
 
 
@@ -85,7 +88,13 @@ class Store:
             files = gather(self._prepare(trusted_step, needed) if world.is_main else [])[0]
             own = [file for group in state for file in write_tensors(self._staging, group, state[group], world.rank)]
             state.clear()
-            manifest = manifest.model_copy(update={"files": [file for part in (*gather(own), files) for file in part]})
+            # Only rank 0 needs the boxes of all ranks, which on thousands are too many to send to each.
+            (self._staging / f"{world.rank}.json").write_bytes(FILES.dump_json(own))
+            parts = gather([file.model_copy(update={"boxes": {}}) for file in own])
+            for rank in range(world.size) if world.is_main else ():
+                parts[rank] = FILES.validate_json((index := self._staging / f"{rank}.json").read_bytes())
+                index.unlink()
+            manifest = manifest.model_copy(update={"files": [file for part in (*parts, files) for file in part]})
             if world.is_main:
                 (self._staging / MANIFEST).write_text(manifest.to_json(), "utf-8")
                 for name in (MANIFEST, tokenizer_files.FOLDER, "."):

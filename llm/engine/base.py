@@ -64,6 +64,8 @@ class Engine(ABC):
         self._flex = world.device.type == "cuda" and config.data.mask_documents
         self._softmax = choose_softmax(world.device, config.train.compile)
         self._logits: Tensor | None = None
+        if config.parallel.offload:
+            world.use_own_cores()
         self.stages, self.weights = self._build()
         self.optimizer = Optimizer(self.weights, config, world)
         self.loss_scale = LossScale(enabled=config.train.precision == "fp16")
@@ -187,7 +189,7 @@ class Engine(ABC):
         own = [(tally.nats / tally.num_targets).float()[None], self._squared_norms(grads), tally.counts_LE.flatten()]
         own += [] if tally.squares is None else [tally.squares]
         totals = self.world.sum(torch.cat(own))
-        # The step's only wait for the device. The update below then runs while the host fetches the next batch.
+        # In one process this is the step's only wait: the update then runs while the host fetches the next batch.
         on_host = np.full(len(totals), 1.0) if self.world.simulated else totals.cpu().double().numpy()
         (loss,), squares, counts, sizes = np.split(on_host, np.cumsum([len(part) for part in own[:3]]))
         norm, counts_LE = math.sqrt(squares.sum()) / tally.scale, counts.reshape(tally.counts_LE.shape)

@@ -36,13 +36,14 @@ def _matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        operands = (*_quantize(x, FORWARD), *_quantize(weight, FORWARD))
-        ctx.save_for_backward(*operands)
-        return _matmul(*operands, x.dtype, fast=True)
+        small, scale = _quantize(x, FORWARD)
+        ctx.save_for_backward(small, scale, weight)  # an FP8 copy of the weight would outlive its resharding
+        return _matmul(small, scale, *_quantize(weight, FORWARD), x.dtype, fast=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, x_scale, weight, weight_scale = ctx.saved_tensors
+        x, x_scale, weight = ctx.saved_tensors
+        weight, weight_scale = _quantize(weight, FORWARD)
         small, scale = _quantize(grad, BACKWARD)
         return _matmul(small, scale, weight.T, weight_scale, grad.dtype), _matmul(
             small.T, scale, x.T, x_scale, grad.dtype

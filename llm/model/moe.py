@@ -43,6 +43,11 @@ class Experts(nn.Module):
         super().__init__()
         self.gate_up = nn.Parameter(torch.empty(config.num_experts, 2 * config.expert_dim, config.dim))
         self.down = nn.Parameter(torch.empty(config.num_experts, config.dim, config.expert_dim))
+        self._shapes = (self.gate_up.shape[1:], self.down.shape[1:])
+
+    def matrices(self) -> tuple[Tensor, Tensor]:
+        """The parameters may have been joined into rows, which can be shared out evenly."""
+        return self.gate_up.view(-1, *self._shapes[0]), self.down.view(-1, *self._shapes[1])
 
 
 class MoE(nn.Module):
@@ -57,7 +62,7 @@ class MoE(nn.Module):
         """Also returns the router's statistics, [2, E]: each expert's count of tokens and its summed probability."""
         x_ND = x_BTD.flatten(0, 1)
         routing, probs_E = self.router(x_ND)
-        y_ND = self.dispatch(x_ND, routing, self.experts.gate_up, self.experts.down, self.shared)
+        y_ND = self.dispatch(x_ND, routing, *self.experts.matrices(), self.shared)
         return y_ND.view_as(x_BTD), torch.stack([routing.counts_E.float(), probs_E])
 
 

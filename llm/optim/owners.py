@@ -21,12 +21,14 @@ def on_whole_matrices(function: Function, values: Tensor, pieces: Sequence[Piece
     and joined. These are of one shape, and cut along the same dimensions."""
     piece = pieces[0]
     *stack, num_rows, width = piece.shape
+    if piece.replicas is not None:
+        function = partial(_shared_out, function, piece.replicas)
     if piece.is_flat:
         starts_M1 = np.arange(math.prod(stack))[:, None] * num_rows * width
         bounds_MR = np.concatenate([(p.cuts[0].bounds - starts_M1).clip(0, num_rows * width) for p in pieces])
-        return _at_owners(function, values, np.diff(bounds_MR), (num_rows, width), piece.cuts[0].group)
-    if piece.replicas is not None:
-        function = partial(_shared_out, function, piece.replicas)
+        sizes_MR = np.diff(bounds_MR)
+        sizes_MR = sizes_MR[sizes_MR.any(1)]  # other groups have the other experts
+        return _at_owners(function, values, sizes_MR, (num_rows, width), piece.cuts[0].group)
     for cut in piece.cuts:
         if cut.dim == len(stack):
             function = partial(_across_rows, function, cut)

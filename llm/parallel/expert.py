@@ -39,7 +39,7 @@ class Exchange:
         if self.simulated:
             sent = received = [len(order.rows) // size] * size
         else:
-            sent, received = torch.stack([sent_RE.sum(1), received_RE.sum(1)]).tolist()
+            sent, received = torch.stack([sent_RE.sum(1), received_RE.sum(1)]).cpu().tolist()
             for count in (*sent, *received):  # for the compiler, which cannot see the values
                 torch._check(count >= 1)
             torch._check(sum(sent) <= len(order.rows))

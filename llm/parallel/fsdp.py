@@ -15,6 +15,7 @@ from llm.parallel.collectives import sum_over
 from llm.parallel.mesh import Meshes
 from llm.parallel.pieces import Cut, Piece
 from llm.parallel.pipeline import sum_at_ends
+from llm.parallel.weights import replace_param
 
 T = TypeVar("T")
 
@@ -41,7 +42,13 @@ class ShardedWeights:
         self._precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         self._offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
         self._params: dict[str, Any] = {}
+        self._shapes = {name: p.shape for model in stages.values() for name, p in model.named_parameters()}
+        self._joined: set[str] = set()
         for stage, model in stages.items():
+            for name, param in list(model.named_parameters()):
+                if param.ndim == 3 and len(param) % meshes.experts["shard"].size():  # whole experts do not go round
+                    replace_param(model, name, param.flatten(0, 1).clone())
+                    self._joined.add(name)
             self._shard_stage(stage, model)
             stage.to_empty(device="cpu" if offload else device)
             self._params |= model.named_parameters()
@@ -54,7 +61,7 @@ class ShardedWeights:
     @torch.no_grad()
     def pieces(self) -> dict[str, Piece]:
         return {
-            name: piece._replace(local=self._params[name].to_local().detach()) for name, piece in self._pieces.items()
+            name: piece._replace(local=self._local(name, self._params[name])) for name, piece in self._pieces.items()
         }
 
     def working(self) -> dict[str, Tensor]:
@@ -67,7 +74,7 @@ class ShardedWeights:
 
     @torch.no_grad()
     def spend_grads(self, use: Callable[[dict[str, Tensor]], T]) -> T:
-        grads = {name: param.grad.to_local() for name, param in self._params.items()}
+        grads = {name: self._local(name, param.grad) for name, param in self._params.items()}
         for param in self._params.values():
             param.grad = None
         if self._meshes.tensor is not None:
@@ -79,6 +86,10 @@ class ShardedWeights:
     def publish(self) -> None:
         for unit in self._units:
             unit.reshard()
+
+    def _local(self, name: str, tensor: Any) -> Tensor:
+        local = tensor.to_local().detach()
+        return local.view(-1) if name in self._joined else local
 
     def _shard_stage(self, stage: nn.Module, model: Decoder) -> None:
         meshes, blocks = self._meshes, list(model.layers.values())
@@ -97,14 +108,18 @@ class ShardedWeights:
         self._shard(stage, meshes.dense, reshard=False)
         if meshes.experts is not meshes.dense:
             _prefetch(groups)
+            if hasattr(stage, "set_reduce_scatter_max_input_buffers"):  # from torch 2.13
+                # A block's two units finish together, and the second would wait for the first's reduction.
+                stage.set_reduce_scatter_max_input_buffers(2)  # type: ignore[operator]
 
     def _shard(self, module: Any, mesh: DeviceMesh, reshard: bool) -> None:
         size = mesh["shard"].size()
+        experts = {param for name, param in module.named_parameters() if name.endswith(("gate_up", "down"))}
         fully_shard(
             module,
             mesh=mesh,
             reshard_after_forward=reshard,
-            shard_placement_fn=lambda param: Shard(shard_dim(param.shape, size)),
+            shard_placement_fn=lambda param: Shard(0 if param in experts else _shard_dim(param.shape, size)),
             mp_policy=self._precision,
             offload_policy=self._offload,
         )
@@ -115,11 +130,14 @@ class ShardedWeights:
 
     def _piece(self, name: str, outer: Cut | None) -> Piece:
         param, meshes = self._params[name], self._meshes
-        mesh, dim, shape = param.device_mesh, param.placements[-1].dim, list(param.shape)
-        cuts = [Cut.chunks(dim, shape[dim], mesh.get_group("shard"))] if mesh["shard"].size() > 1 else []
+        mesh, dim, shape = param.device_mesh, param.placements[-1].dim, list(self._shapes[name])
+        cuts = [Cut.chunks(dim, param.shape[dim], mesh.get_group("shard"))] if mesh["shard"].size() > 1 else []
         if outer and outer.dim is not None:
             shape[outer.dim] = int(outer.bounds[-1])
             cuts.insert(0, outer)
+        if name in self._joined:
+            first = outer.start * shape[1] if outer else 0
+            cuts = [Cut(None, (first + cuts[-1].bounds) * shape[2], cuts[-1].group)]
         replicas = mesh.get_group("replicate") if mesh.ndim > 1 else None
         is_copy = replicas is not None and replicas.rank() > 0
         for axis in (meshes.tensor if name in self._uncut else None, self._tied_across if name == TIED else None):
@@ -127,7 +145,7 @@ class ShardedWeights:
         return Piece(torch.empty(0), tuple(shape), tuple(cuts), is_copy, replicas)
 
 
-def shard_dim(shape: Sequence[int], size: int) -> int:
+def _shard_dim(shape: Sequence[int], size: int) -> int:
     """The first dimension that needs next to no padding. Only dimension 0 can be padded at all."""
     if -shape[0] % size <= MAX_PADDING * shape[0]:
         return 0

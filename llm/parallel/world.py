@@ -79,6 +79,11 @@ class World:
             time.sleep(0.1)
         return dist.PrefixStore(f"llm/{attempt}/groups", store)
 
+    def use_own_cores(self) -> None:
+        """torchrun leaves each rank one thread, too few for a host that updates the weights."""
+        if self.device.type == "cuda" and torch.get_num_threads() == 1:
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
     def limit_waiting(self, group: dist.ProcessGroup) -> None:
         """A group does not inherit the timeout of the job."""
         if not self.simulated:
@@ -124,7 +129,7 @@ class World:
 
     @contextmanager
     def explaining_losses(self) -> Iterator[None]:
-        """When another rank dies or hangs, end with one line. Its own log has the cause."""
+        """When another rank dies or hangs, end with one line. NCCL's watchdog may end the process before that."""
         try:
             yield
         except RuntimeError as error:

@@ -29,9 +29,11 @@ T = TypeVar("T")
 BUCKET_ELEMENTS = 200_000_000
 
 
-def deepspeed_config(config: RunConfig, on_gpu: bool) -> dict[str, Any]:
-    stage, bucket = int(config.parallel.engine[-1]), min(BUCKET_ELEMENTS, total_params(config.model))
+def deepspeed_config(config: RunConfig, world: World) -> dict[str, Any]:
+    stage, on_gpu = int(config.parallel.engine[-1]), world.device.type == "cuda"
     block = total_params(config.model) // config.model.num_layers
+    # Stages 1 and 2 reduce a bucket owner by owner, and only the last of those overlaps the backward pass.
+    bucket = min(BUCKET_ELEMENTS, block if stage == 3 else max(1, total_params(config.model) // (2 * world.size)))
     zero: dict[str, Any] = {
         "stage": stage,
         "overlap_comm": True,
@@ -74,7 +76,7 @@ class ZeroWeights:
     def __init__(self, stage: nn.Module, model: Decoder, config: RunConfig, world: World) -> None:
         """`stage` is the module that is called from outside, with `model` in it, on the meta device."""
         deepspeed = connect_deepspeed(world)
-        settings = deepspeed_config(config, world.device.type == "cuda")
+        settings = deepspeed_config(config, world)
         self._gathers, self._size = config.parallel.engine == "zero3", world.size
         shapes = {name: tuple(param.shape) for name, param in model.named_parameters()}
         model.to(DTYPES[config.train.precision])

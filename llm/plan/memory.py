@@ -61,10 +61,11 @@ def _weights(config: RunConfig, grid: Grid, rank: int, layers: list[int]) -> tup
     shards, matrix_bytes = grid.shard * grid.context, 12 if config.optim.name == "muon" else 16
     state = (16 * outer + matrix_bytes * common) / shards + matrix_bytes * experts / grid.expert_shard
     gathered = (3 * size + 4) * largest + (2 * size + 4) * outer  # two blocks, while a third reduces its gradients
+    unmoved = 4 * held / shards * config.parallel.offload  # DeepSpeed sums its part of the gradients on the GPU
     if engine == "zero1":
-        return state, (size + 4) * held + size * largest
+        return state, (size + 4) * held + size * largest + unmoved
     if engine == "zero2":
-        return state, size * held + (size + 4) * max(largest, outer)
+        return state, size * held + (size + 4) * max(largest, outer) + unmoved
     if engine == "zero3":
         return state, (size + 4) * held / shards + gathered
     if grid.pipeline > 1:  # everything stays gathered, and gradients are reduced once
