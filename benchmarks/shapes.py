@@ -47,6 +47,7 @@ class Shape:
 SHAPES = {
     # dim, layers, heads, kv heads, expert width, top k, sequence, batch, micro-batch, race steps, race batch
     "cpu": {
+        "w128": Shape(128, 4, 2, 1, 192, 1, 256, 64, 64, 1000, 16),
         "w192": Shape(192, 4, 3, 1, 256, 1, 256, 64, 64, 1000, 16),
         "w384": Shape(384, 4, 6, 2, 512, 1, 512, 32, 32, 1000, 8),
         "w256": Shape(256, 4, 4, 2, 224, 2, 1024, 16, 16, 1000, 4),

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from llm.cli import check, export, generate, inspect, plan, quickstart, report, shard, tokenizer, train
+from llm.cli import check, export, fit, generate, inspect, plan, quickstart, report, shard, sweep, tokenizer, train
 from llm.errors import Interrupted, UserError
 
 GRACE_SECONDS = 10
@@ -21,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for verb in (quickstart, tokenizer, shard, inspect, plan, check, train, report, generate, export):
+for verb in (quickstart, tokenizer, shard, inspect, plan, sweep, fit, check, train, report, generate, export):
     app.command(verb.__name__.rpartition(".")[2])(verb.command)
 
 

@@ -103,14 +103,15 @@ def _preflight(config: RunConfig, as_json: bool) -> None:
 
 
 def _dry_run(given: RunConfig, gpu: str, num_ranks: int, as_json: bool) -> None:
-    from llm.cli.target import find_device, note_assumptions, planned_setting
+    from llm.cli.target import find_device, planned_setting
     from llm.config.layout import Grid
     from llm.plan.recipe import resolve
 
     device = find_device(gpu)
     setting = planned_setting(given, None, device, num_ranks)
     config = resolve(given, setting)
-    note_assumptions(setting)
+    if setting.data_tokens is None:
+        log.info("No shards were read, so this assumes %d ids.", setting.vocab_size)
 
     from llm.train.dry_run import dry_run
 

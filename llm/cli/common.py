@@ -36,6 +36,10 @@ def positive(text: Any) -> float:
     return number
 
 
+def number(help_text: str) -> Any:
+    return typer.Option(parser=positive, metavar="X", help=help_text)
+
+
 def one_process(verb: str) -> None:
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UserError(f"`llm {verb}` runs in one process. Start it without a launcher.")

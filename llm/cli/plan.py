@@ -1,111 +1,157 @@
 from __future__ import annotations
 
-import logging
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llm.cli.common import Json, Overrides, positive, show, size
+from llm.cli.common import Json, Overrides, number, show, size
 from llm.errors import UserError
 
 if TYPE_CHECKING:
-    from llm.plan.size import Plan
-
-log = logging.getLogger(__name__)
-
-GPUS_PER_NODE = 8
-
-
-def _number(help_text: str) -> Any:
-    return typer.Option(parser=positive, metavar="X", help=help_text)
+    from llm.config.schema import RunConfig
+    from llm.plan.forecast import Plan
+    from llm.plan.recipe import Setting
 
 
 def command(
     config: Annotated[str | None, typer.Argument(help="A config or preset to cost, instead of a budget.")] = None,
     overrides: Overrides = None,
-    gpu: Annotated[str | None, typer.Option(help="Such as h100 or a100; `local` measures this computer.")] = None,
-    gpus: Annotated[int, typer.Option(parser=size, metavar="N", help="How many.")] = 1,
-    hours: Annotated[float | None, _number("A budget of wall time.")] = None,
-    dollars: Annotated[float | None, _number("A budget of money.")] = None,
-    flops: Annotated[float | None, _number("A budget of training FLOPs.")] = None,
-    price: Annotated[float | None, _number("Dollars for one GPU for one hour.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="Such as h100, a YAML file, or `local` to measure here.")] = None,
+    gpus: Annotated[int | None, typer.Option(parser=size, metavar="N", help="How many; 1 unless given.")] = None,
+    hours: Annotated[float | None, number("A budget of wall time. For a given model: find the GPUs.")] = None,
+    dollars: Annotated[float | None, number("A budget of money.")] = None,
+    flops: Annotated[float | None, number("A budget of training FLOPs.")] = None,
+    params: Annotated[float | None, number("Cost a dense model of this size, instead of a budget.")] = None,
+    tokens: Annotated[float | None, number("Cost a run on so many tokens, instead of a budget.")] = None,
+    inference_tokens: Annotated[
+        float | None, number("Tokens that the model will serve, which favour a small one.")
+    ] = None,
+    price: Annotated[float | None, number("Dollars for one GPU for one hour.")] = None,
     data: Annotated[
         Path | None, typer.Option(help="Your shards: they set the vocabulary and limit the tokens.")
     ] = None,
     dense: Annotated[bool, typer.Option("--dense", help="Never choose a mixture of experts.")] = False,
+    law: Annotated[Path | None, typer.Option(help="A law from `llm fit`, instead of Chinchilla's.")] = None,
     write: Annotated[Path | None, typer.Option(help="Write the config to this new file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the iso-FLOP curve into this new PNG, SVG or PDF.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Size a model to a budget, or cost a config."""
-    from llm.cli.target import find_device, note_assumptions, planned_setting
+    """Size a model to a budget, or cost a model."""
+    from llm.cli.target import find_device, planned_setting
     from llm.config.load import load_config
-    from llm.config.schema import AUTO
-    from llm.plan.recipe import MAX_PASSES, resolve
-    from llm.plan.size import Plan, plan_budget
+    from llm.plan.cost import config_for, cost_model
+    from llm.plan.law_file import read_law
+    from llm.plan.size import Budget, rank_plans
 
-    if sum(budget is not None for budget in (config, hours, dollars, flops)) != 1:
-        raise UserError("Give exactly one of --hours, --dollars, --flops and a CONFIG.")
+    is_model = bool(config or params or tokens)
+    if sum(map(bool, (config, params or tokens, hours and not is_model, dollars, flops))) != 1:
+        raise UserError("Give exactly one of --hours, --dollars, --flops, a CONFIG, and --params or --tokens.")
     if gpu is None and (hours or dollars):
         raise UserError("A budget of time or money needs --gpu, such as --gpu h100 or --gpu local.")
+    if is_model and hours and gpus is not None:
+        raise UserError("For a given model, give --gpus to learn the time, or --hours to learn the GPUs.")
     if config and dense:
         raise UserError("--dense is for a budget. For a CONFIG, add model.num_experts=0.")
-    if write and write.exists():
-        raise UserError(f"{write} already exists. Choose another --write, or remove it.")
+    if is_model and inference_tokens:
+        raise UserError("--inference-tokens is for a budget, from which the size is chosen.")
+    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--plot {plot} must end in .png, .svg or .pdf.")
+    for path in (path for path in (write, plot) if path and path.exists()):
+        raise UserError(f"{path} already exists. Choose another name, or remove it.")
     device = find_device(gpu or "h100")
     device = replace(device, dollars_per_hour=price or device.dollars_per_hour)
     base = {"out": f"runs/{write.stem if write else 'planned'}", "data.path": str(data or "shards")}
-    given = (
-        load_config(config, [*(overrides or []), *([f"data.path={data}"] if data else [])], base) if config else None
-    )
-    setting = planned_setting(given, data, device, gpus)
-    if given:
-        plan = Plan(resolve(given, setting), setting)
-    else:
-        if dollars:
-            if device.dollars_per_hour is None:
-                raise UserError(f"No price is known for {device.name}. Give one with --price.")
-            hours = dollars / device.dollars_per_hour / gpus
-        plan = plan_budget(base, setting, hours, flops, dense)
-        if setting.data_tokens and plan.tokens > 0.9 * MAX_PASSES * setting.data_tokens:
-            log.info("The plan reads the data %d times, and may leave budget unused. More text would help.", MAX_PASSES)
-    note_assumptions(setting)
-    _report(plan, as_json)
+    overrides = [*(overrides or []), *([f"data.path={data}"] if data else [])]
+    given = load_config(config, overrides, base) if config else None
+    setting = planned_setting(given, data, device, 1 if gpus is None else gpus)
+    setting = replace(setting, law=read_law(law)) if law else setting
+    if dense and setting.law.num_experts:
+        raise UserError(f"{law} was fitted to runs with experts, so it cannot size a --dense model.")
+    if dollars:
+        if device.dollars_per_hour is None:
+            raise UserError(f"No price is known for {device.name}. Give one with --price.")
+        hours = dollars / device.dollars_per_hour / setting.num_ranks
+
+    def plans_for(setting: Setting) -> list[Plan]:
+        if is_model:
+            return cost_model(given or config_for(base, setting, params, tokens), setting, hours)
+        return rank_plans(base, Budget(setting, hours, flops, inference_tokens or 0), dense)
+
+    plans = _measured(plans_for, setting) if gpu == "local" else plans_for(setting)
+    launch = _launch(plans[0], write)
+    _report(plans, not is_model, launch, as_json)
     if write:
-        _write(
-            plan, write, keep_vocab=setting.data_tokens is not None or bool(given and given.model.vocab_size != AUTO)
-        )
+        _write(plans[0], write, given, has_law=law is not None)
+    if plot:
+        from llm.report.isoflop import plot_isoflop
+
+        plot_isoflop(plans[0], plot)
 
 
-def _report(plan: Plan, as_json: bool) -> None:
-    summary, model, train = plan.summary(), plan.config.model, plan.config.train
-    if not as_json:
-        experts = f"{model.num_experts} experts" if model.num_experts else "dense"
-        summary["config"] = (
-            f"width {model.dim}, {model.num_layers} layers, {experts}; steps of {train.batch_size} x "
-            f"{plan.config.data.seq_len} tokens; micro-batch {train.micro_batch_size}, recompute {train.recompute}"
-        )
-    show(summary, as_json)
+def _measured(plans_for: Callable[[Setting], list[Plan]], setting: Setting) -> list[Plan]:
+    """If the measured speed leads to another width, that is measured too."""
+    from llm.train.measure import measured_device
+
+    plans = plans_for(setting)
+    widths: set[int] = set()
+    while len(widths) < 2 and plans[0].config.model.dim not in widths:
+        widths.add(plans[0].config.model.dim)
+        plans = plans_for(replace(setting, device=measured_device(plans[0])))
+    return plans
+
+
+def _report(plans: list[Plan], sized: bool, launch: str | None, as_json: bool) -> None:
+    from llm.plan import explain
+    from llm.plan.cost import what_would_fit
+
+    plan, notes = plans[0], explain.cautions(plans[0])
     if not plan.fits:
-        log.warning("This does not fit %d x %s. Raise --gpus.", plan.setting.num_ranks, plan.setting.device.name)
+        notes.insert(
+            0, f"This does not fit {plan.setting.num_ranks} x {plan.setting.device.name}. {what_would_fit(plan)}"
+        )
+    if as_json:
+        others = [other.summary() for other in plans[1:]]
+        more = {"hours_range": explain.hours_range(plan), "runners_up": others, "notes": notes, "launch": launch}
+        show(plan.summary() | more, as_json)
+        return
+    _table(explain.choices(plan, sized))
+    if plans[1:]:
+        print("\nRunners-up")
+        _table(explain.alternatives(plans[1:]))
+    print("", *notes, f"Train it with: {launch}" if launch else "Add --write FILE to get the config.", sep="\n")
 
 
-def _write(plan: Plan, path: Path, keep_vocab: bool) -> None:
-    from llm.config.load import to_yaml
+def _table(rows: list[tuple[str, str, str]]) -> None:
+    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+    for what, value, why in rows:
+        print(f"{what:{first}}  {value:{second}}  {why}".rstrip())
+
+
+def _launch(plan: Plan, path: Path | None) -> str | None:
+    if path is None:
+        return None
+    num_ranks = plan.setting.num_ranks
+    each = max(size for size in range(1, plan.setting.device.per_node + 1) if num_ranks % size == 0)
+    nodes = f"--nnodes {num_ranks // each} --rdzv-backend c10d --rdzv-endpoint HOST " * (each < num_ranks)
+    launcher = "llm" if num_ranks == 1 else f"torchrun {nodes}--nproc-per-node {each} -m llm"
+    return f"{launcher} train {shlex.quote(str(path))}"
+
+
+def _write(plan: Plan, path: Path, given: RunConfig | None, has_law: bool) -> None:
+    from llm.config.load import build_config, flatten, to_yaml
     from llm.config.schema import AUTO
 
-    config, num_ranks = plan.config, plan.setting.num_ranks
+    settings = flatten(plan.config.to_dict())
     # What depends on the machine, or on shards that we have not seen, is left to the trainer.
-    update = {"train": config.train.model_copy(update={"compile": AUTO})}
-    model = config.model if keep_vocab else config.model.model_copy(update={"vocab_size": AUTO})
+    settings["train.compile"] = given.train.compile if given else AUTO
+    if plan.setting.data_tokens is None:
+        settings["model.vocab_size"] = given.model.vocab_size if given else AUTO
+    expected = {"tokens_per_s": plan.tokens_per_s, "memory_gib": plan.memory.total, "loss": has_law and plan.loss}
+    settings |= {f"plan.{key}": float(f"{value:.4g}") if value else None for key, value in expected.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("x", encoding="utf-8") as file:
-        file.write(to_yaml(config.model_copy(update={**update, "model": model})))
-    launcher = "llm" if num_ranks == 1 else f"torchrun --nproc-per-node {num_ranks} -m llm"
-    if num_ranks > GPUS_PER_NODE:
-        launcher = (
-            f"torchrun --nnodes N --nproc-per-node {GPUS_PER_NODE} --rdzv-backend c10d --rdzv-endpoint HOST -m llm"
-        )
-    log.info("Train it with: %s train %s", launcher, shlex.quote(str(path)))
+        file.write(to_yaml(build_config(settings)))

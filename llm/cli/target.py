@@ -1,6 +1,5 @@
 """The machine and the data that `llm plan` and `llm check` work out a run for, which need not be here."""
 
-import logging
 from pathlib import Path
 
 from llm.config.schema import AUTO, RunConfig
@@ -8,8 +7,6 @@ from llm.data.shards import ShardSet
 from llm.errors import UserError
 from llm.plan.hardware import Device, find_gpu
 from llm.plan.recipe import Setting
-
-log = logging.getLogger(__name__)
 
 ASSUMED_VOCAB = 32768
 
@@ -33,8 +30,3 @@ def planned_setting(config: RunConfig | None, data: Path | None, device: Device,
         return Setting(device, num_ranks, shards.manifest.vocab_size, shards.train.num_tokens)
     vocab_size = config.model.vocab_size if config and config.model.vocab_size != AUTO else ASSUMED_VOCAB
     return Setting(device, num_ranks, vocab_size)
-
-
-def note_assumptions(setting: Setting) -> None:
-    if setting.data_tokens is None:
-        log.info("No shards were read, so this assumes %d ids and unlimited text.", setting.vocab_size)

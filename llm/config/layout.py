@@ -84,6 +84,10 @@ def check_layout(config: RunConfig, num_ranks: int) -> Grid:
     return Grid.of(config, num_ranks)
 
 
+def is_valid(config: RunConfig, num_ranks: int) -> bool:
+    return not (any(_problems(config, num_ranks)) or _batch_problem(config, num_ranks))
+
+
 def _problems(config: RunConfig, num_ranks: int) -> Iterator[str]:
     parallel, model, seq_len = config.parallel, config.model, config.data.seq_len
 
@@ -102,7 +106,7 @@ def _problems(config: RunConfig, num_ranks: int) -> Iterator[str]:
         yield f"{named('expert')} cannot share model.num_experts={model.num_experts} equally"
     if (stage := grid.shard * grid.sequence) % grid.expert:
         yield f"{named('expert')} does not divide the {stage} rank(s) that hold one copy of a layer"
-    widths = {"model.ffn_dim": model.ffn_dim} if len(model.moe_layers) < model.num_layers else {}
+    widths = {"model.ffn_dim": model.ffn_dim} if model.moe_every > 1 or not model.num_experts else {}
     widths |= {"model.expert_dim": model.expert_dim} if model.num_experts else {}
     unit = FP8_MULTIPLE if config.train.precision == "fp8" else 1
     for keys, name, size, multiple in (

@@ -101,13 +101,18 @@ def _read(source: str) -> dict[str, Any]:
         path = PRESETS / f"{source}.yaml"
     if not path.exists() or path.is_dir():
         raise UserError(f"{source} is neither a config file nor a preset ({', '.join(preset_names())}).")
+    return read_settings(path, "out: runs/demo")
+
+
+def read_settings(path: Path, example: str) -> dict[str, Any]:
+    """A YAML file's values, under dotted keys."""
     try:
         with path.open("rb") as file:
             tree = yaml.load(file, _Loader)
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold settings, such as `out: runs/demo`.")
+        raise UserError(f"{path} must hold settings, such as `{example}`.")
     return flatten(tree)
 
 

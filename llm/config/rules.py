@@ -1,6 +1,7 @@
 """Rules that tie settings together. The planner and the trainer both hold a config to them before any work."""
 
 import math
+from functools import lru_cache
 
 from llm.config.schema import AUTO, ModelConfig, OptimConfig, RunConfig, TrainConfig
 from llm.errors import UserError
@@ -11,6 +12,7 @@ WIDTH_MULTIPLE = 8
 FP8_MULTIPLE = 16
 
 
+@lru_cache(maxsize=1024)
 def divisors(number: int) -> list[int]:
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})

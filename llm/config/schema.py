@@ -133,6 +133,9 @@ class ModelConfig(Section):
     def uses_rope(self, layer: int) -> bool:
         return self.nope_every == 0 or (layer + 1) % self.nope_every != 0
 
+    def num_moe_layers(self, layers: range) -> int:
+        return layers.stop // self.moe_every - layers.start // self.moe_every if self.num_experts else 0
+
     @property
     def moe_layers(self) -> list[int]:
         return [layer for layer in range(self.num_layers) if self.is_moe(layer)]
@@ -252,6 +255,15 @@ class LogConfig(Section):
     """Length of the sample text that is recorded now and then; 0 is none."""
 
 
+class PlanConfig(Section):
+    tokens_per_s: Positive | None = None
+    """The speed that `llm plan` expects. The run says how it compares."""
+    memory_gib: Positive | None = None
+    """The peak memory that it expects."""
+    loss: Positive | None = None
+    """The last validation loss that it expects, if it had a law fitted to your runs."""
+
+
 class RunConfig(Section):
     out: PathText
     """The run folder. Training resumes if it holds a checkpoint."""
@@ -270,6 +282,7 @@ class RunConfig(Section):
     eval: EvalConfig = EvalConfig()
     guard: GuardConfig = GuardConfig()
     log: LogConfig = LogConfig()
+    plan: PlanConfig = PlanConfig()
 
     @property
     def tokens_per_step(self) -> int:

@@ -26,17 +26,41 @@ def flops_per_token(model: ModelConfig, seq_len: int) -> int:
 
     As in PaLM and nanochat, attention is not halved for being causal. Recomputation does not count.
     """
-    chunk = min(model.attention_chunk or seq_len, seq_len)
-    keys = sum(chunk if model.uses_rope(layer) else seq_len for layer in range(model.num_layers))
     weights = _block_matrices(model, model.top_k) + model.vocab_size * model.dim
-    return 6 * weights + 12 * model.num_heads * model.head_dim * keys
+    return 6 * weights + attention_flops(model, seq_len)
+
+
+def attention_flops(model: ModelConfig, seq_len: int) -> int:
+    whole = model.num_layers // model.nope_every if model.nope_every else 0
+    keys = whole * seq_len + (model.num_layers - whole) * min(model.attention_chunk or seq_len, seq_len)
+    return 12 * model.num_heads * model.head_dim * keys
+
+
+def expert_params(model: ModelConfig) -> int:
+    """Of all routed experts."""
+    return model.num_moe_layers(range(model.num_layers)) * model.num_experts * 3 * model.dim * model.expert_dim
 
 
 def expert_muon_flops(model: ModelConfig) -> int:
-    """Of orthogonalising every routed expert once. An iteration is three matmuls."""
-    shapes = (sorted((model.dim, rows)) for rows in (2 * model.expert_dim, model.expert_dim))
-    each = sum(muon_iterations(short) * short**2 * (4 * long + 2 * short) for short, long in shapes)
-    return len(model.moe_layers) * model.num_experts * each
+    """Of orthogonalising every routed expert once."""
+    each = _muon_flops(model.dim, 2 * model.expert_dim) + _muon_flops(model.dim, model.expert_dim)
+    return model.num_moe_layers(range(model.num_layers)) * model.num_experts * each
+
+
+def muon_flops(model: ModelConfig, expert_every: int, num_ranks: int) -> float:
+    """Of a step, on the busiest rank. Ranks share the matrices of each shape, and none gets less than a whole one."""
+    num_moe, heads = model.num_moe_layers(range(model.num_layers)), model.head_dim
+    widths = [(model.num_heads * heads, 2 * model.num_layers), (model.num_kv_heads * heads, 2 * model.num_layers)]
+    widths += [(model.ffn_dim, 3 * (model.num_layers - num_moe)), (model.expert_dim, 3 * num_moe)]
+    common = sum(-(-count // num_ranks) * _muon_flops(model.dim, width) for width, count in widths)
+    return common + expert_muon_flops(model) / expert_every / min(num_ranks, max(1, num_moe * model.num_experts))
+
+
+def kinds_of_layer(model: ModelConfig, *stages: range) -> list[tuple[int, int]]:
+    """A dense and an MoE layer, each with how many of its kind these stages hold, if any."""
+    num_moe = sum(map(model.num_moe_layers, stages))
+    kinds = ((0, sum(map(len, stages)) - num_moe), (model.moe_every - 1, num_moe))
+    return [kind for kind in kinds if kind[1]]
 
 
 def layer_params(model: ModelConfig, layer: int) -> tuple[int, int]:
@@ -52,5 +76,11 @@ def _params(model: ModelConfig, routed: int) -> int:
 
 
 def _block_matrices(model: ModelConfig, routed: int) -> int:
-    layers = (layer_params(model, layer) for layer in range(model.num_layers))
-    return sum(common + routed * expert for common, expert in layers)
+    kinds = ((count, *layer_params(model, layer)) for layer, count in kinds_of_layer(model, range(model.num_layers)))
+    return sum(count * (common + routed * expert) for count, common, expert in kinds)
+
+
+def _muon_flops(rows: int, columns: int) -> int:
+    """An iteration is three matmuls."""
+    short, long = sorted((rows, columns))
+    return muon_iterations(short) * short**2 * (4 * long + 2 * short)

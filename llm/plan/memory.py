@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from llm.config.layout import Grid, micro_batch_size, stage_layers
 from llm.config.schema import ModelConfig, Recompute, RunConfig
-from llm.plan.counts import embedding_params, layer_params
+from llm.plan.counts import embedding_params, kinds_of_layer, layer_params
 from llm.plan.hardware import Device
 
 GIB = 2**30
@@ -33,8 +33,8 @@ def estimate_memory(config: RunConfig, device: Device, num_ranks: int) -> Memory
     """Of the rank that needs the most."""
     grid, stages = Grid.of(config, num_ranks), stage_layers(config)
     estimates = []
-    for rank in range(grid.pipeline):
-        layers = [layer for stage in stages[rank :: grid.pipeline] for layer in stage]
+    for rank in {0, max(0, grid.pipeline - 2), grid.pipeline - 1}:  # the most activations, layers or logits
+        layers = kinds_of_layer(config.model, *stages[rank :: grid.pipeline])
         state, working = _weights(config, grid, rank, layers)
         state *= not (config.parallel.offload and device.is_gpu)
         estimates.append(Memory(state / GIB, working / GIB, _activations(config, device, grid, rank, layers) / GIB))
@@ -49,14 +49,14 @@ def _value_bytes(config: RunConfig) -> int:
     return 4 if config.train.precision == "fp32" else 2
 
 
-def _weights(config: RunConfig, grid: Grid, rank: int, layers: list[int]) -> tuple[float, float]:
+def _weights(config: RunConfig, grid: Grid, rank: int, layers: list[tuple[int, int]]) -> tuple[float, float]:
     """The bytes of state and of working copies on a pipeline rank."""
     model, engine, size = config.model, config.parallel.engine, _value_bytes(config)
     ends = embedding_params(model) if grid.pipeline == 1 else model.vocab_size * model.dim
     outer = ends / grid.tensor * (rank in (0, grid.pipeline - 1))
-    counts = [layer_params(model, layer) for layer in layers]
+    counts = [layer_params(model, layer) for layer, _ in layers]
     blocks = [(common / grid.tensor, expert * model.num_experts / grid.expert) for common, expert in counts]
-    common, experts = map(sum, zip(*blocks, strict=True))
+    common, experts = (sum(n * block[part] for (_, n), block in zip(layers, blocks, strict=True)) for part in (0, 1))
     held, largest = outer + common + experts, max(map(sum, blocks))
     shards, matrix_bytes = grid.shard * grid.context, 12 if config.optim.name == "muon" else 16
     state = (16 * outer + matrix_bytes * common) / shards + matrix_bytes * experts / grid.expert_shard
@@ -75,17 +75,17 @@ def _weights(config: RunConfig, grid: Grid, rank: int, layers: list[int]) -> tup
     return state, gathered
 
 
-def _activations(config: RunConfig, device: Device, grid: Grid, rank: int, layers: list[int]) -> float:
+def _activations(config: RunConfig, device: Device, grid: Grid, rank: int, layers: list[tuple[int, int]]) -> float:
     model, train, size = config.model, config.train, _value_bytes(config)
     share, interleave = train.batch_size // grid.data, config.parallel.interleave
     rows = micro_batch_size(config, share)
     tokens, later = rows * config.data.seq_len / grid.sequence, grid.pipeline - 1 - rank
     in_flight = 1 + later if interleave == 1 else ((interleave - 1) * grid.pipeline + 2 * later + 1) / interleave
-    kept = sum(_saved(config, device, layer, train.recompute) for layer in layers) + 4 * model.dim
+    kept = sum(count * _saved(config, device, layer, train.recompute) for layer, count in layers) + 4 * model.dim
     kept *= min(in_flight, share / rows)
     if grid.pipeline > 1:  # each micro-batch has its own buffers to receive into
         kept += 2 * model.dim * interleave * share / rows
-    live = 2 * max(_saved(config, device, layer, "none") for layer in layers)
+    live = 2 * max(_saved(config, device, layer, "none") for layer, _ in layers)
     vocab_size = model.vocab_size // grid.tensor
     logits = min(tokens * grid.tensor, loss_chunk_tokens(vocab_size, device.is_gpu))
     loss = vocab_size * (logits * (size + (0 if train.compile else 8)) + (4 + size) * model.dim) * (later == 0)

@@ -9,6 +9,7 @@ from llm.config.schema import AUTO, RunConfig, Section
 from llm.errors import UserError
 from llm.plan.counts import active_params, expert_muon_flops, flops_per_token
 from llm.plan.hardware import Device
+from llm.plan.laws import CHINCHILLA, Law, usual_batch
 from llm.plan.memory import fits
 from llm.plan.shapes import resolve_model
 from llm.plan.speed import tokens_per_second
@@ -35,6 +36,7 @@ class Setting:
     vocab_size: int
     data_tokens: int | None = None
     can_compile: bool = True
+    law: Law = CHINCHILLA
 
     @property
     def kind(self) -> str:
@@ -43,6 +45,23 @@ class Setting:
 
 def resolve(config: RunConfig, setting: Setting) -> RunConfig:
     """Also checks the result. A resolved config comes back unchanged."""
+    config = resolve_shape(config, setting)
+    grid = check_layout(config, setting.num_ranks)
+    config = _resolve_length(config, setting, grid)
+    steps = expected_steps(config, setting)
+    config = _resolve_optimizer(config, steps)
+    check_optimizer(config.optim)
+    tokens = steps * config.tokens_per_step
+    flops = tokens * flops_per_token(config.model, config.data.seq_len) / setting.num_ranks
+    config = _fill(config, "train", compile=setting.can_compile and flops >= COMPILE_FLOPS[setting.kind])
+    config = _fill(config, "eval", tokens=min(max(tokens // 100, 2**17), 2**24))
+    config = _fill(config, "eval", every=max(1, steps // 10, 10 * config.eval.tokens // config.tokens_per_step))
+    config = _fill(config, "log", every=max(10, steps // 200))
+    return _resolve_memory(_fill(config, "checkpoint", every=None, minutes=15.0, keep=3), setting, grid)
+
+
+def resolve_shape(config: RunConfig, setting: Setting) -> RunConfig:
+    """What does not depend on the layout or the length: the model, its sequences and its precision."""
     check_length(config.train)
     device = setting.device
     model = resolve_model(config.model, setting.vocab_size)
@@ -60,18 +79,7 @@ def resolve(config: RunConfig, setting: Setting) -> RunConfig:
         )
     config = _fill(config, "train", precision="bf16" if device.has_bf16 else "fp16" if device.is_gpu else "fp32")
     check_precision(config)
-    grid = check_layout(config, setting.num_ranks)
-    config = _resolve_length(config, setting, grid)
-    steps = expected_steps(config, setting)
-    config = _resolve_optimizer(config, steps)
-    check_optimizer(config.optim)
-    tokens = steps * config.tokens_per_step
-    flops = tokens * flops_per_token(model, config.data.seq_len) / setting.num_ranks
-    config = _fill(config, "train", compile=setting.can_compile and flops >= COMPILE_FLOPS[setting.kind])
-    config = _fill(config, "eval", tokens=min(max(tokens // 100, 2**17), 2**24))
-    config = _fill(config, "eval", every=max(1, steps // 10, 10 * config.eval.tokens // config.tokens_per_step))
-    config = _fill(config, "log", every=max(10, steps // 200))
-    return _resolve_memory(_fill(config, "checkpoint", every=None, minutes=15.0, keep=3), setting, grid)
+    return config
 
 
 def step_limit(config: RunConfig, data_tokens: int | None) -> int | None:
@@ -108,7 +116,7 @@ def _resolve_length(config: RunConfig, setting: Setting, grid: Grid) -> RunConfi
     tokens = min(tokens, (train.max_passes or math.inf) * supply)
     # Step Law's batch, raised to what keeps the device busy as long as the run still has steps enough.
     busy = 16384 * setting.num_ranks if setting.device.is_gpu else 4096
-    sequences = 2 ** max(0, round(math.log2(max(0.58 * tokens**0.571, min(busy, tokens / 200)) / seq_len)))
+    sequences = 2 ** max(0, round(math.log2(max(usual_batch(tokens), min(busy, tokens / 200)) / seq_len)))
     config = _fill(config, "train", batch_size=sequences + -sequences % (grid.data * grid.pipeline))
     return _fill(config, "train", steps=max(1, round(tokens / config.tokens_per_step)))
 
@@ -144,7 +152,7 @@ def _resolve_memory(config: RunConfig, setting: Setting, grid: Grid) -> RunConfi
     sizes = [n for n in range(most, 0, -1) if share % n == 0] if train.micro_batch_size == AUTO else [share]
     large = [size for size in sizes if size >= min(least, sizes[0])]
     options = [(mode, size) for group in (large, sizes) for mode in ("none", "selective", "full") for size in group]
-    for mode, size in options:
+    for mode, size in dict.fromkeys(options):
         candidate = _fill(config, "train", recompute=mode, micro_batch_size=size)
         if fits(candidate, setting.device, setting.num_ranks):
             break

@@ -1,9 +1,12 @@
 """Everything that a run says about its steps: on the screen, in its records, and to trackers."""
 
+import logging
 import resource
 import sys
 import time
+from collections import deque
 from contextlib import ExitStack
+from statistics import median
 from typing import Any
 
 import torch
@@ -20,6 +23,9 @@ from llm.train.setup import Run
 from llm.train.trackers import Trackers
 from llm.train.validate import sample_text
 
+log = logging.getLogger(__name__)
+
+SETTLING_STEPS = 30
 SAMPLE_SECONDS, SAMPLING_SHARE = 300, 0.005  # samples are at least this far apart, and take at most this share of time
 
 
@@ -31,6 +37,7 @@ class Reporter(ExitStack):
         self._run, self._schedule = run, schedule_of(run.config, run.start, run.shards)
         self._step_flops = run.config.tokens_per_step * flops_per_token(run.config.model, run.config.data.seq_len)
         self._next_sample = run.start.seconds + SAMPLE_SECONDS
+        self._speeds: deque[float] = deque(maxlen=SETTLING_STEPS)
         if run.world.is_main:
             self._trackers = Trackers(run.config, run.history.id)
             self.callback(self._trackers.close)
@@ -66,7 +73,20 @@ class Reporter(ExitStack):
             if more:
                 append_line(run.out / DETAILS, {"step": at.step} | more)
             self._trackers.log(finite(metrics), finite(more), batch_number(at.step, at.skips))
+            self._compare_with_plan(metrics, at.finished)
             self._screen.show(metrics, self._schedule.progress(at.step, at.budget_seconds))
+
+    def _compare_with_plan(self, metrics: dict[str, Any], finished: bool) -> None:
+        """Once the speed has settled, and at the end."""
+        self._speeds.append(metrics["tokens_per_s"])
+        if finished or metrics["step"] == self._run.start.step + SETTLING_STEPS:
+            actual = {"tokens_per_s": median(self._speeds), "memory_gib": metrics["memory_gib"]}
+            actual |= {"loss": metrics["val_loss"]} if finished and "val_loss" in metrics else {}
+            for key, planned in self._run.config.plan:
+                if planned and key in actual:
+                    log.info(
+                        f"{key} is {actual[key]:,.2f}, {actual[key] / planned - 1:+.0%} from the plan's {planned:,.2f}"
+                    )
 
 
 def _peak_memory(device: torch.device) -> int:

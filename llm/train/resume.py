@@ -27,6 +27,7 @@ CHANGEABLE = (
     "eval.",
     "guard.",
     "log.",
+    "plan.",
 )
 LENGTH = (*LENGTH_KEYS, "train.max_passes")
 RATE = ("optim.lr", "optim.schedule", "optim.warmup_steps", "optim.decay_fraction")

@@ -23,9 +23,9 @@ from llm.files import exclusive
 from llm.parallel.device import describe_device, missing_compiler, supports
 from llm.parallel.world import World
 from llm.plan.counts import active_params, total_params
+from llm.plan.forecast import Plan
 from llm.plan.hardware import GPUS
 from llm.plan.recipe import Setting, resolve
-from llm.plan.size import Plan
 from llm.train.folder import agree_with_mirror, check_shared, open_records
 from llm.train.records import Event, History, check_run_folder
 from llm.train.resume import check_same_data, resumed_config, resumed_position

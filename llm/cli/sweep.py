@@ -1,0 +1,38 @@
+import logging
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from llm.cli.common import Json, Overrides, number, show
+from llm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def command(
+    config: Annotated[str, typer.Argument(help="The run to prepare for. The ladder keeps all of it but its size.")],
+    out: Annotated[Path, typer.Option(help="A new folder. The same command continues it.")],
+    overrides: Overrides = None,
+    hours: Annotated[float | None, number("A budget of wall time.")] = None,
+    flops: Annotated[float | None, number("A budget of FLOPs; a tenth of CONFIG's unless given.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a ladder of small models, for `llm fit`."""
+    from llm.config.load import load_config
+
+    if hours and flops:
+        raise UserError("Give one of --hours and --flops.")
+    settings = load_config(config, overrides or [], {"out": str(out)})
+
+    from llm.parallel.world import World
+    from llm.train.sweep import sweep
+
+    world = World.detect()
+    with world.explaining_losses():
+        runs = sweep(settings, out, flops, hours, world)
+    log.info("Fit a law to them with: llm fit %s --out law.json", shlex.quote(str(out)))
+    if as_json and world.is_main:
+        show({"out": str(out), "runs": list(map(str, runs))}, as_json)
+    world.leave()
