@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from llm.config.load import to_yaml
 from llm.train.loop import train
@@ -184,3 +185,19 @@ def test_torchrun_restarts_a_run_whose_worker_was_killed(run, tmp_path):
         assert launcher.wait(100) == 0, (tmp_path / "log").read_text()
     assert curve(tmp_path / "run") == curve(tmp_path / "straight")
     assert checksums(tmp_path / "run") == checksums(tmp_path / "straight")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its torchrun always waits 30 seconds")
+def test_a_save_may_take_longer_than_torchruns_own_patience(config):
+    run, log = config.with_name("run"), config.with_name("log")
+    config.with_name("sitecustomize.py").write_text(
+        "import os, time\n"
+        "rename = os.rename\n"
+        "os.rename = lambda old, new, **more: (time.sleep(40 * ('step-' in str(new))), rename(old, new, **more))\n"
+    )
+    command = [ROOT / "launch/torchrun.sh", config, *LONG]
+    with started(command, log, RANKS="2", PYTHONPATH=f"{ROOT}{os.pathsep}{config.parent}") as launcher:
+        wait_for(lambda: steps_done(run) > 1)
+        launcher.terminate()
+        launcher.wait(100)
+    assert saved_steps(run) == [steps_done(run)]

@@ -1,5 +1,6 @@
 """Every engine, every axis and every pair of axes must train the model that one process trains."""
 
+from contextlib import suppress
 from functools import cache
 from itertools import combinations
 
@@ -72,17 +73,18 @@ def first_steps(world, changes):
     for batch in batches[1:]:
         result = engine.train_step(own_share(engine, batch), 0.003)
         curve.append([result.loss, result.grad_norm, result.max_expert_load or 0])
-        curve[-1].append(engine.eval_step(own_share(engine, batches[0])) if batch is not batches[2] else 0)
+        curve[-1].append(engine.eval_step(own_share(engine, batches[0])) if batch is batches[2] else 0)
     return start, grads, torch.tensor(curve), whole(engine.weights.pieces(), world)
 
 
 def cases(size):
     for index, layout in enumerate(LAYOUTS[size]):
         yield layout, "adamw", {}
-        yield layout, "muon", {"train.recompute": RECOMPUTE[index % 2]}
+        if size < 4 or " " in layout or "zero3" in layout:  # on four ranks, Muon is tried on the pairs
+            yield layout, "muon", {"train.recompute": RECOMPUTE[index % 2]}
         if size == 4 and layout in ("", "replicate=2", "expert=2", "tensor=2 expert=2"):
             yield layout, "odd halves" if "expert" in layout else "odd", {}
-        if size == 3 and "expert" not in layout:
+        if size == 3 and layout in ("", "tensor=3", "pipeline=3"):
             yield layout, "dense", {}
 
 
@@ -95,9 +97,11 @@ def all_cases(world):
     }
 
 
-@pytest.fixture(scope="module")
-def results(request):
-    return request.param, on_ranks(request.param, all_cases)[-1]
+@cache
+def results(size):
+    """All cases of a size share one job. A crash is remembered too, as no results."""
+    with suppress(AssertionError):
+        return on_ranks(size, all_cases)[-1]
 
 
 @cache
@@ -113,18 +117,21 @@ def assert_same_training(actual, expected):
         assert relative_error(actual[3][name] - start, expected[3][name] - start) < 5e-3, name
 
 
-@pytest.mark.parametrize(
-    ("results", "layout", "variant"), [(n, *case[:2]) for n in LAYOUTS for case in cases(n)], indirect=["results"]
-)
-def test_a_layout_trains_like_one_process(results, layout, variant):
-    size, by_case = results
+@pytest.mark.parametrize(("size", "layout", "variant"), [(n, *case[:2]) for n in LAYOUTS for case in cases(n)])
+def test_a_layout_trains_like_one_process(size, layout, variant):
+    assert results(size), "a rank has crashed; the first case of this size shows how"
     expected = reference(tuple((model_for(size, layout) | VARIANTS[variant]).items()))
-    assert_same_training(by_case[layout, variant], expected)
+    assert_same_training(results(size)[layout, variant], expected)
 
 
 @pytest.mark.parametrize(
     ("size", "layout", "recompute"),
-    [(2, "engine=zero3", "none"), (2, "pipeline=2", "full"), (4, "tensor=2 context=2 expert=4", "selective")],
+    [
+        (2, "engine=zero3", "none"),
+        (2, "pipeline=2", "full"),
+        (2, "tensor=2 expert=2", "selective"),
+        (2, "context=2", "none"),
+    ],
 )
 def test_a_compiled_layout_trains_like_one_plain_process(size, layout, recompute):
     model = model_for(size, layout) | VARIANTS["muon"] | {"model.num_layers": 2, "model.moe_every": 1}

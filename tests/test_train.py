@@ -22,7 +22,7 @@ from llm.prep.shard import write_shards
 from llm.prep.sources import Corpus
 from llm.train import setup
 from llm.train.loop import train
-from tests.support import CPU, DEVICE, VOCAB, checksums, curve, metrics, prose, write_jsonl
+from tests.support import CPU, DEVICE, VOCAB, checksums, curve, engine_for, metrics, prose, write_jsonl
 
 
 def test_a_run_learns_and_records_every_step(trained):
@@ -67,7 +67,8 @@ class Killed(BaseException):
 
 
 def test_a_kill_at_any_point_of_a_save_loses_nothing(run, tmp_path, monkeypatch):
-    changes = {"train.steps": 4, "checkpoint.every": 2, "checkpoint.keep": 1, "model.num_layers": 2}
+    changes = {"train.steps": 4, "checkpoint.every": 1, "checkpoint.keep": 1, "model.num_layers": 2}
+    changes |= {"log.sample_tokens": 0}  # step 3 is saved beside training, and step 4 is waited for
     train(run(changes | {"out": str(tmp_path / "straight")}), CPU)
     train(run(changes | {"train.stop_at_step": 2}), CPU)
     start = shutil.move(tmp_path / "run", tmp_path / "start")
@@ -112,6 +113,13 @@ def test_a_kill_at_any_point_of_a_save_loses_nothing(run, tmp_path, monkeypatch)
 def test_a_change_that_would_alter_a_run_is_refused_by_name(run, trained, change):
     with pytest.raises(UserError, match=f"cannot change .*{next(iter(change))}"):
         train(run({"out": str(trained), "train.steps": 60} | change), CPU)
+
+
+def test_names_do_not_depend_on_compilation_or_recomputation():
+    engines = [
+        engine_for({"train.compile": on, "train.recompute": mode}) for on in (False, True) for mode in ("none", "full")
+    ]
+    assert len({tuple(name for group in engine.state().values() for name in group) for engine in engines}) == 1
 
 
 def test_a_harmless_change_takes_effect_and_autos_are_kept(run, tmp_path):
