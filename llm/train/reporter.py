@@ -80,7 +80,9 @@ class Reporter(ExitStack):
         """Once the speed has settled, and at the end."""
         self._speeds.append(metrics["tokens_per_s"])
         if finished or metrics["step"] == self._run.start.step + SETTLING_STEPS:
-            actual = {"tokens_per_s": median(self._speeds), "memory_gib": metrics["memory_gib"]}
+            actual = {"tokens_per_s": median(self._speeds)}
+            if self._run.world.device.type == "cuda":  # a process on a CPU also counts its libraries
+                actual["memory_gib"] = metrics["memory_gib"]
             actual |= {"loss": metrics["val_loss"]} if finished and "val_loss" in metrics else {}
             for key, planned in self._run.config.plan:
                 if planned and key in actual:
