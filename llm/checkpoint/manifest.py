@@ -88,7 +88,6 @@ class CheckpointManifest(BaseModel):
     files: list[File] = []
     extra: bool = False  # saved only for its validation loss, so it is not one of the latest that are kept
     first: bool = False  # the run had saved nothing before
-    checksum: str | None = None  # of all the other fields
 
     @property
     def run_config(self) -> RunConfig:
@@ -101,7 +100,8 @@ class CheckpointManifest(BaseModel):
         return list(dict.fromkeys([*(file.place for file in self.files), *always]))
 
     def to_json(self) -> str:
-        fields = self.model_dump(mode="json", exclude={"checksum"})
+        """With a checksum of the fields, which `parse_manifest` checks and removes."""
+        fields = self.model_dump(mode="json")
         return json.dumps(fields | {"checksum": fields_checksum(fields)})
 
 
@@ -139,7 +139,12 @@ def checkpoint_folder(run: Path, step: int) -> Path:
 
 def list_checkpoints(run: Path) -> list[Path]:
     """A run's finished checkpoints, oldest first."""
-    return [run / FOLDER / name for name in by_step(path.name for path in (run / FOLDER).glob("step-*")).values()]
+    return list(checkpoints_by_step(run).values())
+
+
+def checkpoints_by_step(run: Path) -> dict[int, Path]:
+    names = by_step(path.name for path in (run / FOLDER).glob("step-*"))
+    return {step: run / FOLDER / name for step, name in names.items()}
 
 
 def readable_manifests(run: Path) -> dict[Path, CheckpointManifest]:

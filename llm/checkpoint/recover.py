@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from llm.checkpoint.manifest import FOLDER, Checkpoint, by_step, checkpoint_folder, list_checkpoints
+from llm.checkpoint.manifest import FOLDER, Checkpoint, checkpoint_folder, checkpoints_by_step
 from llm.checkpoint.mirror import Mirror
 from llm.checkpoint.retention import remove_checkpoint
 from llm.data.order import Skips
@@ -60,8 +60,7 @@ def verify(checkpoint: Checkpoint, world: World) -> Checkpoint:
 
 def _candidates(run: Path, mirror: Mirror | None) -> list[tuple[int, Path | None]]:
     """Latest first, and of one step the local copy first. The mirror's have no folder."""
-    local = by_step(folder.name for folder in list_checkpoints(run))
-    found: list[tuple[int, Path | None]] = [(step, run / FOLDER / name) for step, name in local.items()]
+    found: list[tuple[int, Path | None]] = list(checkpoints_by_step(run).items())
     found += [(step, None) for step in (mirror.steps() if mirror else ())]
     return sorted(found, key=lambda candidate: -candidate[0])
 

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from llm.checkpoint.manifest import FOLDER, CheckpointManifest, by_step, list_checkpoints
+from llm.checkpoint.manifest import CheckpointManifest, checkpoints_by_step
 from llm.config.schema import CheckpointConfig
 from llm.files import STAGING
 
@@ -34,9 +34,9 @@ def remove_checkpoint(folder: Path) -> None:
 
 
 def remove_after(run: Path, step: int) -> None:
-    for number, name in by_step(folder.name for folder in list_checkpoints(run)).items():
+    for number, folder in checkpoints_by_step(run).items():
         if number > step:
-            remove_checkpoint(run / FOLDER / name)
+            remove_checkpoint(folder)
 
 
 def _sample(manifest: CheckpointManifest) -> int:

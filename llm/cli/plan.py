@@ -60,8 +60,9 @@ def command(
         raise UserError("--inference-tokens is for a budget, from which the size is chosen.")
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--plot {plot} must end in .png, .svg or .pdf.")
-    for path in (path for path in (write, plot) if path and path.exists()):
-        raise UserError(f"{path} already exists. Choose another name, or remove it.")
+    for path in (write, plot):
+        if path and path.exists():
+            raise UserError(f"{path} already exists. Choose another name, or remove it.")
     device = find_device(gpu or "h100")
     device = replace(device, dollars_per_hour=price or device.dollars_per_hour)
     base = {"out": f"runs/{write.stem if write else 'planned'}", "data.path": str(data or "shards")}

@@ -6,7 +6,7 @@ import shutil
 import time
 from pathlib import Path
 
-from llm.checkpoint.manifest import FOLDER, Checkpoint, list_checkpoints
+from llm.checkpoint.manifest import FOLDER, Checkpoint, checkpoints_by_step
 from llm.checkpoint.mirror import Mirror, MirrorError
 from llm.config.schema import RunConfig
 from llm.data.shards import ShardSet
@@ -52,7 +52,7 @@ def check_shared(out: Path, world: World) -> None:
 def agree_with_mirror(config: RunConfig, shards: ShardSet, mirror: Mirror | None) -> tuple[History | None, bool]:
     """The run's history, and whether the mirror can be read now. Where the mirror is ahead, its records are taken."""
     out = Path(config.out)
-    ours, local = History.read(out), list_checkpoints(out)
+    ours, local = History.read(out), checkpoints_by_step(out)
     if mirror is None:
         return ours, False
     if mirror.is_folder(out):
@@ -71,7 +71,7 @@ def agree_with_mirror(config: RunConfig, shards: ShardSet, mirror: Mirror | None
         return ours, True
     if theirs is None or (local and (ours is None or ours.id != theirs.id)):
         raise UserError(f"checkpoint.mirror={mirror.url} holds another run than out={out}. Change one of them.")
-    if local and int(local[-1].name.rpartition("-")[2]) >= max(there):
+    if local and max(local) >= max(there):
         return ours, True
     if not local:
         check_takeover(config, shards, there[max(there)])
