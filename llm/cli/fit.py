@@ -23,8 +23,8 @@ def command(
     one_process("fit")
     if out.exists():
         raise UserError(f"{out} already exists. Choose another --out, or remove it.")
-    points, num_experts = read_points(runs)
-    fit = fit_law([point for _, point in points], num_experts)
+    points, num_experts, seq_len = read_points(runs)
+    fit = fit_law([point for _, point in points], num_experts, seq_len)
     for index in fit.outliers:
         log.warning("Left out %s, whose loss is far from what the others predict.", points[index][0])
     write_law(fit.law, out)

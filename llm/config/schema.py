@@ -95,7 +95,7 @@ class ModelConfig(Section):
     num_kv_heads: Count = AUTO
     """Key/value heads. Auto: up to four query heads share each."""
     head_dim: Count = AUTO
-    """Channels in a head. Auto: `dim / num_heads`."""
+    """Channels in a head. Auto: `dim / num_heads`, if that is given."""
     ffn_dim: Count = AUTO
     """Hidden width of dense layers. Auto: about 8/3 of `dim`."""
     expert_dim: Count = AUTO

@@ -13,12 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from llm.plan.memory import BLOCKED_MAX_KEYS
+from llm.plan.activations import BLOCKED_MAX_KEYS, QUERY_BLOCK
 
 AttentionName = Literal["reference", "fused", "blocked"]
 
 FLEX_BLOCK = 128
-QUERY_BLOCK = 128
 
 
 class Reach(NamedTuple):

@@ -51,9 +51,14 @@ def choose_softmax(device: torch.device, compiled: bool) -> SoftmaxName:
 def _softmax(logits_NV: Tensor) -> Tensor:
     """Overwrite the logits with their probabilities, and return the log of each row's normaliser."""
     scores_NV = logits_NV.float()
-    log_total_N1 = scores_NV.logsumexp(-1, keepdim=True)
-    logits_NV.copy_(scores_NV.sub_(log_total_N1).exp_())
-    return log_total_N1
+    if torch.compiler.is_compiling():  # fused, a second exp costs less than storing the first
+        log_total_N1 = scores_NV.logsumexp(-1, keepdim=True)
+        logits_NV.copy_((scores_NV - log_total_N1).exp())
+        return log_total_N1
+    top_N1 = scores_NV.amax(-1, keepdim=True)
+    total_N1 = scores_NV.sub_(top_N1).exp_().sum(-1, keepdim=True)
+    logits_NV.copy_(scores_NV.mul_(1 / total_N1))
+    return top_N1 + total_N1.log()
 
 
 class _Chunked(torch.autograd.Function):
@@ -94,4 +99,4 @@ class _Chunked(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, head_grad, counted_N = ctx.saved_tensors
         dtype = hidden_grad.dtype
-        return (hidden_grad * (grad * counted_N)[:, None]).to(dtype), (head_grad * grad).to(dtype), None, None
+        return (hidden_grad * (grad * counted_N)[:, None]).to(dtype), head_grad.mul_(grad).to(dtype), None, None

@@ -19,6 +19,7 @@ from llm.parallel.blocks import compile_function
 from llm.parallel.pieces import Piece
 from llm.parallel.weights import Weights
 from llm.parallel.world import DTYPES, World
+from llm.plan.memory import STACK_ELEMENTS
 
 # Rates as multiples of `optim.lr`. The embedding starts at unit scale, so it takes far larger steps. AdamW's
 # matrices bear less than half of Muon's rate, and the other parameters do not care.
@@ -27,7 +28,6 @@ ADAMW_LR_FACTORS: dict[str, dict[Role, float]] = {
     "adamw": {"matrix": 1.0, "expert": 1.0, "embedding": 36.0, "head": 2.0, "router": 0.6, "gain": 1.0},
 }
 UPDATE_RMS = 0.2  # about that of an AdamW update, so that one learning rate means the same for both
-STACK_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 27}  # a rank orthogonalises about this much at once
 
 
 class Optimizer:

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -54,6 +54,12 @@ class World:
     def kind(self) -> str:
         """The type of device that kernels and sizes are chosen for."""
         return "cuda" if self.simulated else self.device.type
+
+    def joined(self, timeout_minutes: float) -> "World":
+        """Connected, and waiting this long at most for any other rank."""
+        world = replace(self, timeout=timedelta(minutes=timeout_minutes))
+        world.connect()
+        return world
 
     def connect(self, even_alone: bool = False) -> None:
         if (self.size > 1 or even_alone) and not dist.is_initialized():

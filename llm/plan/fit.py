@@ -41,7 +41,7 @@ class Fit:
         }
 
 
-def fit_law(runs: Sequence[tuple[float, float, float]], num_experts: int = 0) -> Fit:
+def fit_law(runs: Sequence[tuple[float, float, float]], num_experts: int = 0, seq_len: int | None = None) -> Fit:
     """Each run is its parameters, its tokens and its loss."""
     logs = np.log(np.array(runs, dtype=float).reshape(-1, 3))
     if problem := _too_narrow(logs):
@@ -66,6 +66,8 @@ def fit_law(runs: Sequence[tuple[float, float, float]], num_experts: int = 0) ->
         Law(*_constants(best)),
         flops_range=(float(flops.min()), float(flops.max())),
         num_experts=num_experts,
+        seq_len=seq_len,
+        least_ratio=float(np.exp(np.diff(logs[:, :2]).min())),
         resamples=tuple(map(_constants, resamples)),
     )
     seen, unseen = np.split(logs[flops.argsort()], [len(logs) - max(1, round(HELD_OUT_SHARE * len(logs)))])

@@ -10,7 +10,7 @@ from llm.plan.recipe import MAX_PASSES, Setting, resolve
 from llm.plan.size import WIDTHS, shape_near
 
 LEVELS = (1, 2.5, 6.25, 15.6)  # the compute of each rung, relative to the first
-RATIOS = (6, 20, 70)  # tokens for each parameter, on every rung
+RATIOS = (4, 13, 45)  # tokens for each parameter, on every rung
 LADDER_WIDTHS = (16, 24, 32, 48, *WIDTHS)
 MIN_STEPS = 20
 # What follows from a run's size and length. All other settings of the config go to every run.

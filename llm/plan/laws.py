@@ -21,6 +21,8 @@ class Law:
     beta: float
     flops_range: tuple[float, float] = (0.0, math.inf)  # of the runs behind it
     num_experts: int = 0  # of those runs
+    seq_len: int | None = None  # of those runs, if known
+    least_ratio: float = 10  # no plan gets fewer tokens for each parameter; for a fitted law, the fewest of its runs
     resamples: tuple[tuple[float, ...], ...] = ()  # the five constants, fitted to other draws of the runs
 
     def loss(self, params: float, tokens: float, supply: float | None = None) -> float:

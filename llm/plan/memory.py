@@ -1,15 +1,17 @@
-"""One rank's peak memory under our own trainer, from formulas."""
+"""One rank's peak memory under our own trainer, from formulas. The peak comes at one of a few moments in a step."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from llm.config.layout import Grid, micro_batch_size, stage_layers
-from llm.config.schema import ModelConfig, Recompute, RunConfig
+from llm.config.schema import RunConfig
+from llm.plan import activations
 from llm.plan.counts import embedding_params, kinds_of_layer, layer_params
 from llm.plan.hardware import Device
 
 GIB = 2**30
-BLOCKED_MAX_KEYS = 2048  # blocked attention keeps its probabilities for the backward pass, so it is for short contexts
 USABLE = 0.85  # the rest goes to the runtime, to fragmentation and to what the formulas miss
+STACK_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 27}  # a rank orthogonalises about this much at once
 
 
 class Memory(NamedTuple):
@@ -24,6 +26,15 @@ class Memory(NamedTuple):
         return sum(self)
 
 
+class Working(NamedTuple):
+    """The bytes of an engine's copies of weights and gradients, at each moment."""
+
+    lasting: float
+    loss: float = 0
+    block: float = 0  # in a block's backward pass
+    end: float = 0  # of the backward pass
+
+
 def loss_chunk_tokens(vocab_size: int, on_gpu: bool) -> int:
     """Tokens whose logits exist at once: enough to fill a GPU, or few enough to stay in a CPU's cache."""
     return max(4096, 2 ** (28 - (vocab_size - 1).bit_length())) if on_gpu else 1024
@@ -32,78 +43,108 @@ def loss_chunk_tokens(vocab_size: int, on_gpu: bool) -> int:
 def estimate_memory(config: RunConfig, device: Device, num_ranks: int) -> Memory:
     """Of the rank that needs the most."""
     grid, stages = Grid.of(config, num_ranks), stage_layers(config)
-    estimates = []
-    for rank in {0, max(0, grid.pipeline - 2), grid.pipeline - 1}:  # the most activations, layers or logits
-        layers = kinds_of_layer(config.model, *stages[rank :: grid.pipeline])
-        state, working = _weights(config, grid, rank, layers)
-        state *= not (config.parallel.offload and device.is_gpu)
-        estimates.append(Memory(state / GIB, working / GIB, _activations(config, device, grid, rank, layers) / GIB))
-    return max(estimates, key=lambda memory: memory.total)
+    ranks = {0, max(0, grid.pipeline - 2), grid.pipeline - 1}  # the most activations, layers or logits
+    moments = (m for rank in ranks for m in _Rank(config, device, grid, rank, stages[rank :: grid.pipeline]).moments())
+    return Memory(*(part / GIB for part in max(moments, key=sum)))
 
 
 def fits(config: RunConfig, device: Device, num_ranks: int) -> bool:
     return estimate_memory(config, device, num_ranks).total <= USABLE * device.memory_gib
 
 
-def _value_bytes(config: RunConfig) -> int:
-    return 4 if config.train.precision == "fp32" else 2
+class _Rank:
+    def __init__(self, config: RunConfig, device: Device, grid: Grid, rank: int, stages: list[range]) -> None:
+        model, self.config, self.device, self.grid = config.model, config, device, grid
+        self.size, self.layers = activations.value_bytes(config), kinds_of_layer(model, *stages)
+        self.later, self.shards = grid.pipeline - 1 - rank, grid.shard * grid.context
+        self.alone = config.parallel.engine == "fsdp" and grid.data * grid.sequence * grid.pipeline == 1
+        self.alone &= not config.parallel.offload
+        share = config.train.batch_size // grid.data
+        rows = micro_batch_size(config, share)
+        self.count, self.tokens = -(-share // rows), rows * config.data.seq_len / grid.sequence
+        # Parameters that this rank computes with.
+        self.head = model.vocab_size * model.dim / grid.tensor
+        self.outer = (
+            embedding_params(model) / grid.tensor if grid.pipeline == 1 else self.head * (0 in (rank, self.later))
+        )
+        counts = [(count, *layer_params(model, layer)) for layer, count in self.layers]
+        blocks = [(n, common / grid.tensor, expert * model.num_experts / grid.expert) for n, common, expert in counts]
+        self.common, self.experts = (sum(block[0] * block[part] for block in blocks) for part in (1, 2))
+        self.held = self.outer + self.common + self.experts
+        self.largest = max(common + experts for _, common, experts in blocks)
+        self.owned = (self.outer + self.common) / self.shards + self.experts / grid.expert_shard
 
+    def moments(self) -> Iterator[tuple[float, float, float]]:
+        """State, working copies and activations, in bytes."""
+        config, size, working = self.config, self.size, self._working()
+        matrices = self.owned - self.outer / self.shards
+        on_device = not (config.parallel.offload and self.device.is_gpu)
+        state = on_device * (12 * self.owned - 4 * matrices * (config.optim.name == "muon"))
+        # Gradients are there from the first backward pass. One process keeps those of a single pass as they come.
+        after = on_device * self.owned * (size if self.alone and self.count == 1 else 4)
+        before = after * (size / 4 if self.alone and self.count == 2 else self.count > 1)
+        if config.parallel.engine == "zero3":
+            before = after
+        elif config.parallel.engine == "zero1" or self.grid.pipeline > 1:  # they stay whole until the last pass
+            before = 0
+        kept, live = self._activations()
+        if not self.later:
+            yield state + before, working.lasting + working.loss, kept + self._loss()
+        head_grad = 0 if self.later or (self.alone and self.count > 1) else size * self.head
+        yield state + before, working.lasting + working.block + head_grad, kept + live
+        first = kept / sum(count for _, count in self.layers) + live
+        yield state + after, working.lasting + working.block + head_grad * (not self.alone), first
+        yield state + after, working.lasting + working.end, 0
+        yield state + after, working.lasting + self._optimizer(), 0
 
-def _weights(config: RunConfig, grid: Grid, rank: int, layers: list[tuple[int, int]]) -> tuple[float, float]:
-    """The bytes of state and of working copies on a pipeline rank."""
-    model, engine, size = config.model, config.parallel.engine, _value_bytes(config)
-    ends = embedding_params(model) if grid.pipeline == 1 else model.vocab_size * model.dim
-    outer = ends / grid.tensor * (rank in (0, grid.pipeline - 1))
-    counts = [layer_params(model, layer) for layer, _ in layers]
-    blocks = [(common / grid.tensor, expert * model.num_experts / grid.expert) for common, expert in counts]
-    common, experts = (sum(n * block[part] for (_, n), block in zip(layers, blocks, strict=True)) for part in (0, 1))
-    held, largest = outer + common + experts, max(map(sum, blocks))
-    shards, matrix_bytes = grid.shard * grid.context, 12 if config.optim.name == "muon" else 16
-    state = (16 * outer + matrix_bytes * common) / shards + matrix_bytes * experts / grid.expert_shard
-    gathered = (3 * size + 4) * largest + (2 * size + 4) * outer  # two blocks, while a third reduces its gradients
-    unmoved = 4 * held / shards * config.parallel.offload  # DeepSpeed sums its part of the gradients on the GPU
-    if engine == "zero1":
-        return state, (size + 4) * held + size * largest + unmoved
-    if engine == "zero2":
-        return state, size * held + (size + 4) * max(largest, outer) + unmoved
-    if engine == "zero3":
-        return state, (size + 4) * held / shards + gathered
-    if grid.pipeline > 1:  # everything stays gathered, and gradients are reduced once
-        return state, (size + 4) * held + 4 * max(largest, outer)
-    if grid.data * grid.sequence == 1 and not config.parallel.offload:
-        return state, (size if size == 2 else 0) * held + 4 * size * largest
-    return state, gathered
+    def _working(self) -> Working:
+        engine, size, held, largest, outer = self.config.parallel.engine, self.size, self.held, self.largest, self.outer
+        unmoved = 4 * self.owned * self.config.parallel.offload  # DeepSpeed sums its part of the gradients on the GPU
+        if engine == "zero1":
+            summed = 4 * held * (self.count > 1)
+            return Working(size * held + unmoved, summed, summed + (size + 4) * largest, 4 * held)
+        if engine == "zero2":
+            return Working(size * held + unmoved, block=(size + 4) * largest, end=(size + 4) * outer)
+        if self.alone:
+            return Working(size * held * (size < 4), end=size * self.head * (self.count > 1))
+        if self.grid.pipeline > 1:  # all stays gathered, and the gradients are reduced once
+            whole = (size + 4) * held
+            return Working(0, whole, whole + size * largest, 4 * held + 4 * max(largest, outer) - 4 * self.owned)
+        # A block computes and has its gradients, while the next one is gathered and the one before reduced.
+        lasting = (size * self.owned + 8 * largest) * (engine == "zero3")  # its own part, and two buckets
+        return Working(lasting, size * (outer + largest), size * outer + (3 * size + 4) * largest, (size + 4) * outer)
 
+    def _activations(self) -> tuple[float, float]:
+        """The bytes that all blocks keep, and those that one block's backward pass adds."""
+        config, grid, on_gpu = self.config, self.grid, self.device.is_gpu
+        stream, interleave = self.size * config.model.dim, config.parallel.interleave
+        kept = sum(count * activations.kept_bytes(config, on_gpu, layer) for layer, count in self.layers)
+        ahead = (
+            1 + self.later if interleave == 1 else ((interleave - 1) * grid.pipeline + 2 * self.later + 1) / interleave
+        )
+        kept *= min(ahead, self.count)
+        if grid.pipeline > 1:  # each micro-batch has its own buffers to receive into
+            kept += 2 * stream * interleave * self.count
+        live = max(activations.backward_bytes(config, on_gpu, layer) for layer, _ in self.layers)
+        return self.tokens * kept, self.tokens * live
 
-def _activations(config: RunConfig, device: Device, grid: Grid, rank: int, layers: list[tuple[int, int]]) -> float:
-    model, train, size = config.model, config.train, _value_bytes(config)
-    share, interleave = train.batch_size // grid.data, config.parallel.interleave
-    rows = micro_batch_size(config, share)
-    tokens, later = rows * config.data.seq_len / grid.sequence, grid.pipeline - 1 - rank
-    in_flight = 1 + later if interleave == 1 else ((interleave - 1) * grid.pipeline + 2 * later + 1) / interleave
-    kept = sum(count * _saved(config, device, layer, train.recompute) for layer, count in layers) + 4 * model.dim
-    kept *= min(in_flight, share / rows)
-    if grid.pipeline > 1:  # each micro-batch has its own buffers to receive into
-        kept += 2 * model.dim * interleave * share / rows
-    live = 2 * max(_saved(config, device, layer, "none") for layer, _ in layers)
-    vocab_size = model.vocab_size // grid.tensor
-    logits = min(tokens * grid.tensor, loss_chunk_tokens(vocab_size, device.is_gpu))
-    loss = vocab_size * (logits * (size + (0 if train.compile else 8)) + (4 + size) * model.dim) * (later == 0)
-    return tokens * size * kept + max(tokens * size * live, loss)
+    def _loss(self) -> float:
+        config, size, tensor = self.config, self.size, self.grid.tensor
+        vocab_size = config.model.vocab_size // tensor
+        logits = vocab_size * min(self.tokens * tensor, loss_chunk_tokens(vocab_size, self.device.is_gpu))
+        softmax = 0 if config.train.compile else 4 * (size < 4) * logits
+        streams = activations.norm_bytes(config) + 3 * size * tensor
+        return size * logits + 4 * self.head + max(softmax, size * self.head) + self.tokens * config.model.dim * streams
 
-
-def _saved(config: RunConfig, device: Device, layer: int, recompute: Recompute) -> float:
-    """Values that a layer keeps for the backward pass, for each token."""
-    model: ModelConfig = config.model
-    if recompute == "full":
-        return model.dim
-    hidden = (model.top_k + 1) * model.expert_dim if model.is_moe(layer) else model.ffn_dim
-    routed = model.top_k * model.dim if model.is_moe(layer) else 0
-    queries, keys = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
-    scores = 0 if device.is_gpu else model.num_heads * min(config.data.seq_len, BLOCKED_MAX_KEYS)
-    results = 2 * model.dim + 2 * queries + 2 * keys + 2 * hidden + routed + scores
-    if recompute == "selective":
-        return results + routed
-    normed = 2 * model.dim * config.parallel.tensor  # gathered over the sequence
-    kept = results + normed + queries + keys + hidden + routed
-    return kept if config.train.compile else 1.6 * kept  # unfused operations each keep an input
+    def _optimizer(self) -> float:
+        config, model = self.config, self.config.model
+        experts = 2 * model.num_experts * model.expert_dim * model.dim / self.grid.expert / self.grid.expert_shard
+        unfused = (
+            0 if config.train.compile else 12 * max(self.head / self.shards, experts * (config.optim.name != "muon"))
+        )
+        if config.optim.name != "muon":
+            return unfused
+        # Half of the dense weights are of one shape. A stack is there as given, in two iterates, and as a Gram matrix.
+        alike = (self.owned - self.outer / self.shards) / 2 if not model.num_experts else experts
+        stack = max(min(STACK_ELEMENTS["cuda" if self.device.is_gpu else "cpu"], alike), experts)
+        return max(unfused, stack * (4 * self.size + (0 if config.train.compile else 2)))

@@ -7,11 +7,10 @@ from llm.errors import UserError
 
 def resolve_model(model: ModelConfig, vocab_size: int) -> ModelConfig:
     if model.num_heads == AUTO:
-        usual = 128 if model.dim >= 1024 else 64
-        sizes = [size for size in divisors(model.dim) if size % 2 == 0] or [usual]
-        head_dim = min(sizes, key=lambda size: abs(size - usual)) if model.head_dim == AUTO else model.head_dim
+        # Never narrower: normalised queries and keys score at most the root of their width, which blurs attention.
+        model = model.fill(head_dim=128 if model.dim >= 1024 else 64)
         group = 1 if model.num_kv_heads == AUTO else model.num_kv_heads
-        model = model.fill(head_dim=head_dim, num_heads=_round_up(max(1, model.dim // head_dim), group))
+        model = model.fill(num_heads=_round_up(max(1, round(model.dim / model.head_dim)), group))
     if model.head_dim == AUTO and model.dim % model.num_heads:
         raise UserError(
             f"model.num_heads={model.num_heads} does not divide model.dim={model.dim}. "

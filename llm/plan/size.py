@@ -109,6 +109,7 @@ def _size(base: Mapping[str, Any], budget: Budget, num_experts: int) -> Plan | N
     lowest = highest / (30 + 3 * num_experts * (highest == room))
     # All shapes get one context length, because a law cannot tell what a shorter one would lose.
     base = {**base, "model.num_experts": num_experts}
+    base |= {"data.seq_len": setting.law.seq_len} if setting.law.seq_len else {}
     # That nearest to the width keeps attention to about a seventh of the FLOPs.
     usual = shape_near(base, setting, min(best, highest))
     base.setdefault("data.seq_len", min(usual.data.seq_len, max(256, 2 ** round(math.log2(usual.model.dim)))))
@@ -140,7 +141,8 @@ def _choose(options: list[Option], budget: Budget, efficiency: float) -> Option:
         tokens, params = max(1, budget.tokens(config, efficiency * speed)), active_params(config.model)
         worth = effective_params(config.model, 6 * params * tokens, budget.setting.law)
         loss = budget.law.loss(worth, tokens, budget.setting.data_tokens)
-        scored.append((math.log(params), loss, tokens >= MIN_TOKENS_PER_PARAM * params, (config, speed)))
+        ratio = MIN_TOKENS_PER_PARAM if tokens > (budget.setting.data_tokens or tokens) else budget.law.least_ratio
+        scored.append((math.log(params), loss, tokens >= ratio * params, (config, speed)))
     least = min(loss for _, loss, _, _ in scored)
     flat = [size for size, loss, _, _ in scored if loss <= least * (1 + FLAT)]
     middle = min(flat) + FLAT_POINT * (max(flat) - min(flat))

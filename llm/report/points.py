@@ -13,10 +13,10 @@ from llm.train.records import METRICS, last_line
 log = logging.getLogger(__name__)
 
 
-def read_points(paths: Sequence[Path]) -> tuple[list[tuple[str, Point]], int]:
-    """From tables, runs and folders of runs: each point with a name for it, and the runs' number of experts."""
+def read_points(paths: Sequence[Path]) -> tuple[list[tuple[str, Point]], int, int | None]:
+    """From tables, runs and folders of runs: each point with a name for it, and the runs' experts and context."""
     points: list[tuple[str, Point]] = []
-    kinds: dict[tuple[str, str, int], Path] = {}
+    kinds: dict[tuple[int, int | None, str, str], Path] = {}
     for path in dict.fromkeys(paths):
         if not path.is_dir():
             points += [(f"run {number} of {path}", point) for number, point in enumerate(read_table(path), 1)]
@@ -29,9 +29,12 @@ def read_points(paths: Sequence[Path]) -> tuple[list[tuple[str, Point]], int]:
                 log.warning("Left out %s, which has not finished with a validation loss.", run)
                 continue
             manifest, model = checkpoint.manifest, checkpoint.config.model
-            kinds[manifest.tokenizer_fingerprint, manifest.data_fingerprint, model.num_experts] = run
+            seq_len = checkpoint.config.data.seq_len
+            kinds[model.num_experts, seq_len, manifest.tokenizer_fingerprint, manifest.data_fingerprint] = run
             points.append((str(run), (active_params(model), line["tokens"], line["val_loss"])))
     if len(kinds) > 1:
         first, second, *_ = kinds.values()
-        raise UserError(f"{first} and {second} differ in their shards or number of experts. One law cannot cover both.")
-    return points, next(iter(kinds))[2] if kinds else 0
+        raise UserError(
+            f"{first} and {second} differ in shards, context or number of experts. One law cannot cover both."
+        )
+    return points, *next(iter(kinds), (0, None))[:2]

@@ -38,17 +38,15 @@ def dry_run(config: RunConfig, device: Device, num_ranks: int) -> Iterator[RankM
     grid = Grid.of(config, num_ranks)
     # DeepSpeed needs values, and offloading a second device. Their effect on the weights comes from the formulas.
     parallel = config.parallel.model_copy(update={"engine": "fsdp", "offload": False})
-    traced = config.model_copy(
-        update={"parallel": parallel, "train": config.train.model_copy(update={"compile": False})}
-    )
-    given, plain = (estimate_memory(either, device, num_ranks) for either in (config, traced))
+    eager = config.model_copy(update={"train": config.train.model_copy(update={"compile": False})})
+    traced = eager.model_copy(update={"parallel": parallel})
+    given, plain = (estimate_memory(either, device, num_ranks).total for either in (eager, traced))
     each = num_ranks // grid.pipeline
     worlds = [World(torch.device("cpu"), first, num_ranks, simulated=True) for first in range(0, num_ranks, each)]
     # A process for each, because torch remembers things about the job that it is in.
     with ProcessPoolExecutor(min(len(worlds), os.cpu_count() or 1), max_tasks_per_child=1) as pool:
         for world, (state, peak) in zip(worlds, pool.map(_trace, repeat(traced), worlds), strict=True):
-            peak += given.working - plain.working - (state if config.parallel.offload else 0)
-            yield RankMemory(range(world.rank, world.rank + each), state, peak)
+            yield RankMemory(range(world.rank, world.rank + each), state, peak + given - plain)
 
 
 def _trace(config: RunConfig, world: World) -> tuple[float, float]:

@@ -4,8 +4,6 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator
-from dataclasses import replace
-from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -39,8 +37,7 @@ class Finding(NamedTuple):
 def preflight(config: RunConfig, world: World, plot: Path) -> Iterator[Finding]:
     shards = ShardSet(Path(config.data.path))
     config = plan_here(config, shards, world).config
-    world = replace(world, timeout=timedelta(minutes=config.parallel.timeout_minutes))
-    world.connect()
+    world = world.joined(config.parallel.timeout_minutes)
     config = world.gather(config)[0]
     engine, loader = build_engine(config, world), Loader(config, world.rank, world.size)
     yield _disk(engine)

@@ -4,8 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from datetime import timedelta
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -67,8 +66,7 @@ def open_run(config: RunConfig, world: World) -> Iterator[Run]:
     with ExitStack() as stack:
         if world.is_main:
             stack.enter_context(exclusive(out))
-        world = replace(world, timeout=timedelta(minutes=config.parallel.timeout_minutes))
-        world.connect()
+        world = world.joined(config.parallel.timeout_minutes)
         check_shared(out, world)
         history, mirror_answers = world.on_main(lambda: agree_with_mirror(config, shards, mirror))
         origin = recover(out, mirror if mirror_answers else None, history.skips if history else [], world)

@@ -28,7 +28,7 @@ def sweep(config: RunConfig, out: Path, flops: float | None, hours: float | None
     shards = ShardSet(Path(config.data.path))
     if not shards.val.num_tokens:
         raise UserError(f"A sweep compares validation losses, and {shards.folder} has no validation text.")
-    world.connect()
+    world = world.joined(config.parallel.timeout_minutes)
     ladder = world.on_main(lambda: _ladder(config, shards, out, {"flops": flops, "hours": hours}, world))
     folders = [out / f"run-{number:02d}" for number in range(1, len(ladder["runs"]) + 1)]
     for folder, own in zip(folders, ladder["runs"], strict=True):
