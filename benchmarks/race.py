@@ -21,7 +21,7 @@ from benchmarks.report import ratios, write_plot
 from benchmarks.shapes import REHEARSAL, SHAPES, VOCAB_SIZES, Shape
 from llm.data.shards import ShardSet
 from llm.files import MANIFEST, replace_text
-from llm.prep.bpe import train_bpe
+from llm.prep.bpe import sample, train_bpe
 from llm.prep.shard import write_shards
 from llm.prep.sources import Corpus
 
@@ -179,7 +179,8 @@ def installed_source(out: Path, vocab_size: int, num_bytes: float) -> Path:
             if num_bytes > 0 and path.is_file() and path.read_bytes().isascii():
                 files.append(path)
                 num_bytes -= path.stat().st_size
-        write_shards(Corpus(files), train_bpe(Corpus(files), vocab_size, 30_000_000), out, val=0.02)
+        corpus = Corpus.find(files)
+        write_shards(corpus, train_bpe(sample(corpus, 30_000_000), vocab_size), out, val=0.02)
     return out
 
 

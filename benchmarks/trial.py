@@ -14,6 +14,7 @@ import torch
 from benchmarks.peers import Peer, ShardedPeer
 from benchmarks.shapes import Shape
 from llm.data.batches import IGNORE, Loader
+from llm.data.mixture import Mixture
 from llm.data.shards import ShardSet
 from llm.engine import Engine, build_engine
 from llm.optim.schedule import Schedule
@@ -63,12 +64,15 @@ def trial(
         if world.size == 1
         else ShardedPeer(config, world)
     )
-    loader, rates = Loader(config, world.rank, world.size), Schedule(config.optim, config.train.steps)
-    numbered = enumerate(loader.train_steps(shards.train, 1), 1)
+    loader, rates = (
+        Loader(config, Mixture(config.data), world.rank, world.size),
+        Schedule(config.optim, config.train.steps),
+    )
+    numbered = enumerate(loader.train_steps(1), 1)
 
     def step(frozen: bool = False) -> float:
         start = time.perf_counter()
-        number, batches = (0, loader.train_step(shards.train, 1)) if frozen else next(numbered)
+        number, batches = (0, loader.train_step(1)) if frozen else next(numbered)
         engine.train_step(batches, rates.lr(number, 0))  # the rate of step 0 is 0
         if world.device.type == "cuda":
             torch.cuda.synchronize()

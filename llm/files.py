@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,11 @@ Manifest = TypeVar("Manifest", bound=BaseModel)
 def user_path(path: str | os.PathLike[str]) -> Path:
     """Expand `~` as a shell does: where it names no user, it stays."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def is_hub_name(name: str) -> bool:
+    """A mistyped folder must not become a request to the Hub, so a name needs its owner."""
+    return bool(re.fullmatch(r"\w[\w-]*/\w[\w.-]*", name)) and not Path(name).parent.is_dir()
 
 
 @contextmanager

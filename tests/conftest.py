@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from llm.prep.bpe import train_bpe
+from llm.prep.bpe import sample, train_bpe
 from llm.prep.shard import write_shards
 from llm.prep.sources import Corpus
 from llm.train.loop import train
@@ -19,12 +19,12 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
-    return Corpus([write_jsonl(tmp_path_factory.mktemp("corpus") / "text.jsonl", map(prose, range(200)))])
+    return Corpus.find([write_jsonl(tmp_path_factory.mktemp("corpus") / "text.jsonl", map(prose, range(200)))])
 
 
 @pytest.fixture(scope="session")
 def tokenizer(corpus):
-    return train_bpe(corpus, VOCAB)
+    return train_bpe(sample(corpus, 10**6), VOCAB)
 
 
 @pytest.fixture(scope="session")

@@ -137,7 +137,7 @@ def test_healthy_runs_on_mixed_data_never_roll_back(run, tokenizer, tmp_path):
     rng = random.Random(0)
     kinds = [prose, lambda _: "ab" * 300, lambda _: "".join(rng.choices("0123456789abcdefXYZ+/", k=400))]
     texts = [f"{serial} {rng.choices(kinds, [8, 3, 1])[0](serial)}" for serial in range(300)]
-    mixed = write_shards(Corpus([write_jsonl(tmp_path / "a.jsonl", texts)]), tokenizer, tmp_path / "shards", 0.0)
+    mixed = write_shards(Corpus.find([write_jsonl(tmp_path / "a.jsonl", texts)]), tokenizer, tmp_path / "shards", 0.0)
     for seed in range(10):
         changes = {"out": str(tmp_path / str(seed)), "data.path": str(mixed.folder), "seed": seed}
         changes |= {"train.batch_size": 2 + seed, "optim.name": ("muon", "adamw")[seed % 2], "checkpoint.every": None}

@@ -17,7 +17,7 @@ from llm.engine.fsdp import FsdpEngine
 from llm.errors import UserError
 from llm.files import exclusive
 from llm.plan.counts import flops_per_token
-from llm.prep.bpe import train_bpe
+from llm.prep.bpe import sample, train_bpe
 from llm.prep.shard import write_shards
 from llm.prep.sources import Corpus
 from llm.train import setup
@@ -49,7 +49,7 @@ def test_validation_and_mfu_equal_a_hand_calculation(run, shards, monkeypatch):
 
 @pytest.mark.parametrize("changes", [{"train.precision": "bf16"}, {"optim.name": "adamw", "data.mask_documents": True}])
 def test_resuming_is_bitwise_exact_across_passes(run, tokenizer, tmp_path, changes):
-    corpus = Corpus([write_jsonl(tmp_path / "a.jsonl", map(prose, range(14)))])
+    corpus = Corpus.find([write_jsonl(tmp_path / "a.jsonl", map(prose, range(14)))])
     small = write_shards(corpus, tokenizer, tmp_path / "shards", 0.0)
     assert 2 < 30 * 6 * 37 / small.train.num_tokens < 4
     changes = changes | {"data.path": str(small.folder), "train.steps": 30}
@@ -130,8 +130,8 @@ def test_a_harmless_change_takes_effect_and_autos_are_kept(run, tmp_path):
 
 
 def test_resuming_on_other_data_is_refused(run, trained, tokenizer, tmp_path):
-    corpus = Corpus([write_jsonl(tmp_path / "a.jsonl", [prose(i).upper() for i in range(20)])])
-    other = train_bpe(corpus, VOCAB)
+    corpus = Corpus.find([write_jsonl(tmp_path / "a.jsonl", [prose(i).upper() for i in range(20)])])
+    other = train_bpe(sample(corpus, 10**6), VOCAB)
     for name, used, message in (
         ("a", other, f"{other.fingerprint}.*{tokenizer.fingerprint}"),
         ("b", tokenizer, "text"),

@@ -74,9 +74,9 @@ def _check_installation(as_json: bool) -> None:
 
 
 def _preflight(config: RunConfig, as_json: bool) -> None:
-    from llm.data.shards import ShardSet
+    from llm.data.mixture import Mixture
 
-    ShardSet(Path(config.data.path))  # a wrong path need not wait for torch to load
+    Mixture(config.data)  # a wrong path need not wait for torch to load
     if Path(config.out).is_file():
         raise UserError(f"out={config.out} is a file. Give a folder.")
 

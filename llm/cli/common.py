@@ -10,11 +10,23 @@ import typer
 
 from llm.errors import UserError
 
-Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Text, JSONL or Parquet: files, folders, globs.")]
+Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs, URLs, or hf:NAME.")]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, or one of its checkpoints.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
-TextField = Annotated[str, typer.Option(help="The field of JSONL and Parquet records that holds the text.")]
+TextField = Annotated[str, typer.Option(help="The field or column of each record that holds its text.")]
+SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Pass over broken records instead of stopping.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def _separator(text: str) -> str:
+    if not text:
+        raise typer.BadParameter("it is empty.")
+    return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
+Separator = Annotated[
+    str | None, typer.Option(parser=_separator, metavar="S", help="What divides a text file into documents; \\n works.")
+]
 
 
 def size(text: Any) -> int:

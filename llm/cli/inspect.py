@@ -12,6 +12,9 @@ from llm.errors import UserError
 if TYPE_CHECKING:
     from llm.data.shards import ShardSet
 
+QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+MEASURED_DOCUMENTS, SAMPLES, SAMPLE_TOKENS = 100_000, 3, 24
+
 
 def command(
     path: Annotated[Path, typer.Argument(help="Shards, a run folder or a checkpoint.")],
@@ -39,7 +42,9 @@ def command(
     for split in shards.splits.values():
         split.check(checksums=verify)
     if not documents:
-        show(describe_shards(shards) | {"verified": verify}, as_json)
+        lengths, samples = _lengths_and_samples(shards)
+        listed = {"samples": samples} if as_json else {f"sample {n}": repr(text) for n, text in enumerate(samples, 1)}
+        show(describe_shards(shards) | {"verified": verify, "document_tokens": lengths} | listed, as_json)
         return
     for name, split in shards.splits.items():
         for ids in split.documents():
@@ -53,10 +58,24 @@ def describe_shards(shards: ShardSet) -> dict[str, Any]:
         "documents": sum(split["documents"] for split in splits.values()),
         "tokens": sum(split["tokens"] for split in splits.values()),
         **splits,
+        "read": shards.manifest.read,
         "skipped": shards.manifest.skipped,
+        "divided": shards.manifest.divided or None,
         "vocab_size": shards.tokenizer.vocab_size,
         "tokenizer_fingerprint": shards.tokenizer.fingerprint,
     }
+
+
+def _lengths_and_samples(shards: ShardSet) -> tuple[dict[str, int], list[str]]:
+    """Of evenly spread training documents."""
+    import numpy as np
+
+    train, count = shards.train, min(shards.train.num_documents, MEASURED_DOCUMENTS)
+    spans = train.spans(np.arange(count) * train.num_documents // count)
+    lengths = np.quantile(np.diff(spans), list(QUANTILES.values()), method="nearest").tolist()
+    shown = spans[np.unique(np.arange(SAMPLES) * count // SAMPLES)].tolist()
+    samples = [shards.tokenizer.decode(train.tokens(a, min(b, a + SAMPLE_TOKENS)).tolist()) for a, b in shown]
+    return dict(zip(QUANTILES, lengths, strict=True)), samples
 
 
 def _describe_checkpoint(path: Path, verify: bool) -> dict[str, Any]:

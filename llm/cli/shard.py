@@ -1,45 +1,79 @@
+from __future__ import annotations
+
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llm.cli.common import Inputs, Json, TextField, one_process, show
+from llm.cli.common import Inputs, Json, Separator, SkipBad, TextField, show
 from llm.cli.inspect import describe_shards
 from llm.errors import UserError
+
+if TYPE_CHECKING:
+    from llm.prep.sources import Corpus
 
 
 def command(
     inputs: Inputs,
     tokenizer: Annotated[str, typer.Option(help="A tokenizer's folder, or its Hub name.")],
-    out: Annotated[Path, typer.Option(help="A new folder.")],
+    out: Annotated[Path, typer.Option(help="A new folder. The same command continues it.")],
     val_fraction: Annotated[float | None, typer.Option(help="The share to hold out. [default: 0.01]")] = None,
     val: Annotated[list[str] | None, typer.Option(metavar="INPUT", help="Your own validation text instead.")] = None,
     text_field: TextField = "text",
-    workers: Annotated[int | None, typer.Option(min=1, help="Threads that encode. [default: all cores]")] = None,
+    separator: Separator = None,
+    dedup: Annotated[bool, typer.Option("--dedup", help="Keep only the first of equal documents.")] = False,
+    skip_bad: SkipBad = False,
+    id_bytes: Annotated[
+        int | None, typer.Option(metavar="2|4", help="Of token files without a header. [default: by the vocabulary]")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Cores to use on each machine. [default: all]")] = None,
     as_json: Json = False,
 ) -> None:
-    """Tokenize a corpus into training and validation shards."""
+    """Tokenize a corpus into training and validation shards. Under torchrun or srun, the ranks share the work."""
     from rich.console import Console
 
     from llm.prep.encode import find_tokenizer
-    from llm.prep.shard import VAL_FRACTION, write_shards
+    from llm.prep.shard import write_shards
     from llm.prep.sources import Corpus
+    from llm.prep.token_files import TokenSource, Vocabulary
 
-    one_process("shard")
     if val and val_fraction is not None:
         raise UserError("--val and --val-fraction each choose the validation text. Keep one.")
+    if id_bytes not in (None, 2, 4):
+        raise UserError("--id-bytes must be 2 or 4.")
     _check_val_glob(inputs)
-    if workers:
-        os.environ["RAYON_NUM_THREADS"] = os.environ["FASTOKENS_BPE_THREADS"] = str(workers)
-    corpus = Corpus.find(inputs, text_field)
-    held_out = Corpus.find(val, text_field) if val else VAL_FRACTION if val_fraction is None else val_fraction
-    with Console(stderr=True).status("Sharding") as status:
+    loaded = find_tokenizer(tokenizer)
+    vocabulary = Vocabulary(loaded.vocab_size, (*loaded.opening, loaded.eos_id), id_bytes)
+    corpus, *own = (Corpus.find(names, text_field, separator, vocabulary) for names in (inputs, val) if names)
+    sources = [source for either in (corpus, *own) for source in either.sources]
+    Corpus(sources).check_separator(separator)
+    raw = (source for source in sources if isinstance(source, TokenSource) and not any(source.headers))
+    if id_bytes and not any(source.dtype == f"<u{id_bytes}" for source in raw):
+        raise UserError("--id-bytes is for token files that do not tell their width, and the input has none.")
+    corpus, held_out = (corpus, own[0]) if own else _own_split(corpus, val_fraction)
+    rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID"))
+    with Console(stderr=True, quiet=rank not in (None, "0")).status("Sharding") as status:
+        options = {"dedup": dedup, "skip_bad": skip_bad, "together": rank is not None}
         shards = write_shards(
-            corpus, find_tokenizer(tokenizer), out, held_out, on_progress=lambda n: status.update(f"{n:,} tokens")
+            corpus, loaded, out, held_out, workers=workers, on_progress=lambda x: status.update(f"{x:.0%}"), **options
         )
-    show(describe_shards(shards), as_json)
+    if rank in (None, "0"):
+        show(describe_shards(shards), as_json)
+
+
+def _own_split(corpus: Corpus, fraction: float | None) -> tuple[Corpus, Corpus | float]:
+    """Token files say by their names which are for validation."""
+    from llm.prep.shard import VAL_FRACTION
+    from llm.prep.sources import Corpus
+
+    val = [source for source in corpus.sources if getattr(source, "is_validation", False)]
+    if len(val) in (0, len(corpus.sources)):
+        return corpus, VAL_FRACTION if fraction is None else fraction
+    if fraction is not None:
+        raise UserError(f"{val[0]} is a validation split already. Leave it out of the input, or drop --val-fraction.")
+    return Corpus([source for source in corpus.sources if not getattr(source, "is_validation", False)]), Corpus(val)
 
 
 def _check_val_glob(inputs: list[str]) -> None:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from llm.config.schema import AUTO, RunConfig
-from llm.data.shards import ShardSet
+from llm.config.schema import AUTO, DataConfig, RunConfig
+from llm.data.mixture import Mixture
 from llm.errors import UserError
 from llm.plan.hardware import Device, find_gpu
 from llm.plan.recipe import Setting
@@ -23,10 +23,8 @@ def find_device(name: str) -> Device:
 def planned_setting(config: RunConfig | None, data: Path | None, device: Device, num_ranks: int) -> Setting:
     if not 1 <= num_ranks <= 2**20:
         raise UserError("--gpus must be from 1 to 1,048,576.")
-    if config and Path(config.data.path).is_dir():
-        data = Path(config.data.path)
-    if data:
-        shards = ShardSet(data)
-        return Setting(device, num_ranks, shards.manifest.vocab_size, shards.train.num_tokens)
+    if data or (config and any(Path(path).is_dir() for path in config.data.paths)):
+        mixture = Mixture(config.data if config else DataConfig(path=str(data)))
+        return Setting(device, num_ranks, mixture.vocab_size, mixture.supply)
     vocab_size = config.model.vocab_size if config and config.model.vocab_size != AUTO else ASSUMED_VOCAB
     return Setting(device, num_ranks, vocab_size)

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,10 +12,10 @@ def command(
 ) -> None:
     """Train a model. The same command resumes it."""
     from llm.config.load import load_config
-    from llm.data.shards import ShardSet
+    from llm.data.mixture import Mixture
 
     settings = load_config(config, overrides or [])
-    ShardSet(Path(settings.data.path))  # a wrong path need not wait for torch to load
+    Mixture(settings.data)  # a wrong path need not wait for torch to load
 
     from llm.parallel.world import World
     from llm.train.loop import train

@@ -3,20 +3,21 @@
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from llm.config.rules import LENGTH_KEYS
+from llm.config.rules import LENGTH_KEYS, check_data
 from llm.config.schema import RunConfig, Section
 from llm.errors import UserError
 
 _HERE = Path(__file__).parent
 # A wheel carries the presets inside the package; a checkout has them at its root.
 PRESETS = _HERE / "presets" if (_HERE / "presets").is_dir() else _HERE.parents[1] / "configs"
+DATA_KEYS = ("data.path", "data.sources")
 PATH_KEYS = ("out", "data.path", "cooldown_from", "checkpoint.mirror")
 
 
@@ -25,8 +26,11 @@ def preset_names() -> list[str]:
 
 
 def load_config(source: str, overrides: Sequence[str] = (), defaults: Mapping[str, Any] | None = None) -> RunConfig:
-    settings = {**(defaults or {}), **_read(source)}
-    given = dict(map(_parse_override, overrides))
+    settings, given = _read(source), dict(map(_parse_override, overrides))
+    if any(given.get(key) for key in DATA_KEYS):  # new data replaces the file's, in either form
+        settings = {key: value for key, value in settings.items() if key not in DATA_KEYS}
+    unwanted = DATA_KEYS if (settings | given).get("data.sources") else ()
+    settings = {key: value for key, value in (defaults or {}).items() if key not in unwanted} | settings
     if any(given.get(key) is not None for key in LENGTH_KEYS):  # a new length replaces the file's, in any unit
         settings = {key: value for key, value in settings.items() if key not in LENGTH_KEYS}
     for key, value in given.items():
@@ -57,9 +61,13 @@ def build_config(settings: Mapping[str, Any]) -> RunConfig:
             node = node[parent]
         node[name] = value
     try:
-        return RunConfig.model_validate(tree)
+        config = RunConfig.model_validate(tree)
     except ValidationError as error:
         raise UserError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+    check_data(config.data)
+    if config.data.stages and config.train.max_passes:
+        raise UserError("train.max_passes cannot follow data.stages. Set the run's length instead.")
+    return config
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -79,7 +87,7 @@ def schema_fields(section: type[Section] = RunConfig, prefix: str = "") -> Itera
         if field.description:
             yield prefix + name, field
         for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
+            if get_origin(field.annotation) is not list and isinstance(kind, type) and issubclass(kind, Section):
                 yield from schema_fields(kind, f"{prefix}{name}.")
 
 

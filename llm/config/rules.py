@@ -3,7 +3,7 @@
 import math
 from functools import lru_cache
 
-from llm.config.schema import AUTO, ModelConfig, OptimConfig, RunConfig, TrainConfig
+from llm.config.schema import AUTO, DataConfig, ModelConfig, OptimConfig, RunConfig, TrainConfig
 from llm.errors import UserError
 
 LENGTH_KEYS = ("train.steps", "train.tokens", "train.minutes")
@@ -49,6 +49,21 @@ def _check_experts(model: ModelConfig) -> None:
                 f"{key}={width} is not a multiple of {WIDTH_MULTIPLE}, which the expert matmuls need. "
                 f"Use {width + -width % WIDTH_MULTIPLE}."
             )
+
+
+def check_data(data: DataConfig) -> None:
+    if not data.paths:
+        raise UserError("data.path is required. Set it in the config, or add data.path=... to the command.")
+    if data.path and data.sources:
+        raise UserError("data.path and data.sources each name the data. Keep one.")
+    if len(set(data.paths)) < len(data.paths):
+        raise UserError("data.sources names one folder twice. Add up its weights.")
+    steps = [stage.from_step for stage in data.stages]
+    if steps != sorted(set(steps)) or (steps and not data.sources):
+        raise UserError("data.stages needs data.sources, and each stage a later from_step than the one before.")
+    for step in (1, *steps):
+        if len(weights := data.weights_at(step)) != len(data.paths) or not any(weights):
+            raise UserError(f"The weights from step {step} must be one for each of data.sources, and not all zero.")
 
 
 def check_length(train: TrainConfig) -> None:

@@ -141,13 +141,35 @@ class ModelConfig(Section):
         return [layer for layer in range(self.num_layers) if self.is_moe(layer)]
 
 
-class DataConfig(Section):
+class Source(Section):
     path: PathText
+    weight: NonNegative = 1.0
+
+
+class Stage(Section):
+    from_step: Annotated[Count, Field(ge=2)]
+    weights: list[NonNegative]
+
+
+class DataConfig(Section):
+    path: PathText | None = None
     """A folder written by `llm shard`."""
+    sources: list[Source] = []
+    """Several such folders instead, as `[{path, weight}, ...]`. A weight is a share of the sequences."""
+    stages: list[Stage] = []
+    """Later weights, as `[{from_step, weights}, ...]`, with one weight for each source."""
     seq_len: Count = AUTO
     """Tokens in a sequence. Auto: grows with `model.dim`, from 256 to 8192."""
     mask_documents: bool = False
     """Keep attention within each document, and restart positions there."""
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if self.path else [source.path for source in self.sources]
+
+    def weights_at(self, step: int) -> list[float]:
+        first = [source.weight for source in self.sources] or [1.0]
+        return next((stage.weights for stage in reversed(self.stages) if stage.from_step <= step), first)
 
 
 class TrainConfig(Section):
@@ -235,6 +257,10 @@ class EvalConfig(Section):
     """The most tokens that a validation reads, always the same ones. Auto: about 3% of the run's time."""
     patience: Count | None = None
     """End the run after this many validations in a row without a new best loss."""
+    tasks: list[str] = []
+    """Tasks of lm-evaluation-harness, or YAML files of such tasks, to score at each validation."""
+    task_items: Count | None = 500
+    """The most items of each task that are scored; null is all."""
 
 
 class GuardConfig(Section):
@@ -269,8 +295,8 @@ class RunConfig(Section):
     """The run folder. Training resumes if it holds a checkpoint."""
     seed: CountOrZero = 0
     """Decides the initial weights and the order of the data."""
-    init_from: None = None
-    """Only null is supported."""
+    init_from: PathText | None = None
+    """A MODEL whose weights a new run starts from. It sets `model.*`."""
     cooldown_from: PathText | None = None
     """A checkpoint of another run. This one continues from it, with a rate that falls to zero at this run's end."""
     model: ModelConfig

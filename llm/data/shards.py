@@ -1,6 +1,8 @@
 """The shard format, and reading it. docs/data.md describes the files."""
 
 import hashlib
+import os
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -11,11 +13,12 @@ from pydantic import BaseModel
 
 from llm.data import tokenizer
 from llm.data.tokenizer import Tokenizer
-from llm.errors import UserError
+from llm.errors import Damaged, UserError
 from llm.files import MANIFEST, STAGING, check_file, read_manifest
 
 SPLITS = ("train", "val")
 EDGE_DTYPE = np.dtype("<u8")
+LISTED_AT_ONCE = 1 << 16
 
 
 class Shard(BaseModel):
@@ -36,6 +39,12 @@ class ShardManifest(BaseModel):
     dtype: Literal["<u2", "<u4"]
     splits: dict[str, list[Shard]]
     skipped: dict[str, int]  # documents that were read and not written, by reason
+    read: int | None = None
+    divided: int = 0  # stored documents beyond the first of each long one, whose passages went to both splits
+
+
+def token_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
 
 
 class Split:
@@ -59,44 +68,47 @@ class Split:
                 check_file(self._folder / f"{shard.name}.{suffix}", num_bytes, checksum if checksums else None)
 
     def tokens(self, start: int, stop: int) -> np.ndarray:
-        parts = [
-            self._map(f"{shard.name}.tokens", self._dtype)[max(start - first, 0) : stop - first]
-            for shard, first in self._overlapping(start, stop)
-        ]
-        ids = np.concatenate(parts, dtype=np.int64)
-        if ids.max() >= self._vocab_size:
+        return self.windows(np.array([start]), stop - start)[0]
+
+    def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """[starts, length], with zeros past the end. One file is open at a time, and none is mapped."""
+        rows, reads = np.zeros((len(starts), length), self._dtype), defaultdict(list)
+        numbers = self._starts.searchsorted(starts, "right") - 1
+        for row, number, offset in zip(rows, numbers.tolist(), (starts - self._starts[numbers]).tolist(), strict=True):
+            while number < len(self._shards):
+                room = self._shards[number].tokens - offset
+                reads[number].append((row[:room], offset * rows.itemsize))
+                if length <= room or not len(row := row[room:]):
+                    break
+                number, offset = number + 1, 0
+        for number, wanted in reads.items():
+            descriptor = os.open(path := f"{self._folder}/{self._shards[number].name}.tokens", os.O_RDONLY)
+            try:
+                if any(os.preadv(descriptor, [part], offset) < part.nbytes for part, offset in wanted):
+                    raise Damaged(f"{path} has been cut short. Restore it from a copy.")
+            finally:
+                os.close(descriptor)
+        if rows.max(initial=0) >= self._vocab_size:
             raise UserError(
-                f"{self._folder} is damaged: it holds id {ids.max()}, and its tokenizer has {self._vocab_size} ids. "
+                f"{self._folder} is damaged: it holds id {rows.max()}, and its tokenizer has {self._vocab_size} ids. "
                 "`llm inspect --verify` names the file."
             )
-        return ids
+        return rows.astype(np.int64)
 
-    def edges(self, start: int, stop: int) -> np.ndarray:
-        """The offsets in (start, stop] at which a document ends and the next begins."""
-        parts = [np.empty(0, np.int64)]
-        for shard, first in self._overlapping(start, stop):
-            if shard.documents:
-                ends = self._map(f"{shard.name}.edges", EDGE_DTYPE)
-                low, high = ends.searchsorted(np.array([max(start - first, 0), stop - first], EDGE_DTYPE), "right")
-                parts.append(ends[low:high].astype(np.int64) + first)
-        return np.concatenate(parts)
+    def spans(self, numbers: np.ndarray) -> np.ndarray:
+        """[numbers, 2]: where each of these documents starts and stops in the stream."""
+        firsts, wanted = np.cumsum([0] + [shard.documents for shard in self._shards]), numbers[:, None] + [-1, 0]
+        homes, offsets = firsts.searchsorted(wanted, "right") - 1, np.zeros_like(wanted)
+        for number in np.unique(homes[homes >= 0]).tolist():
+            edges = np.memmap(self._folder / f"{self._shards[number].name}.edges", EDGE_DTYPE, "r")
+            here = homes == number
+            offsets[here] = edges[wanted[here] - firsts[number]].astype(np.int64) + self._starts[number]
+        return offsets
 
     def documents(self) -> Iterator[np.ndarray]:
-        start = 0
-        for first, last in zip(self._starts[:-1].tolist(), self._starts[1:].tolist(), strict=True):
-            for stop in self.edges(first, last).tolist():
-                yield self.tokens(start, stop)
-                start = stop
-
-    def _overlapping(self, start: int, stop: int) -> Iterator[tuple[Shard, int]]:
-        for index in range(int(self._starts.searchsorted(start, "right")) - 1, len(self._shards)):
-            if self._starts[index] >= stop:
-                break
-            yield self._shards[index], int(self._starts[index])
-
-    def _map(self, name: str, dtype: np.dtype) -> np.ndarray:
-        # Mapped for one read, so that no number of shards exhausts the open files or fills the resident set.
-        return np.memmap(f"{self._folder}/{name}", dtype, mode="r")
+        for first in range(0, self.num_documents, LISTED_AT_ONCE):
+            numbers = np.arange(first, min(first + LISTED_AT_ONCE, self.num_documents))
+            yield from (self.tokens(start, stop) for start, stop in self.spans(numbers).tolist())
 
 
 class ShardSet:

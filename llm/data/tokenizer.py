@@ -1,7 +1,8 @@
-"""A byte-level BPE as the rest of the stack sees it: text to ids and back, its separators and its fingerprint."""
+"""A tokenizer as the rest of the stack sees it: text to ids and back, its separators and its fingerprint."""
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +32,10 @@ class Tokenizer:
         self.bos_id: int | None = backend.token_to_id(bos) if bos else None
         self.pad_id: int | None = backend.token_to_id(pad) if pad and pad not in (bos, eos) else None
         self.vocab_size: int = max(backend.get_vocab().values()) + 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled backend forgets what a saved one does."""
+        return type(self), (self.backend, *(self._names[f"{role}_token"] for role in ("eos", "bos", "pad")))
 
     @classmethod
     def load(cls, folder: Path, fingerprint: str | None = None) -> "Tokenizer":
@@ -71,8 +76,14 @@ class Tokenizer:
     def token_bytes(self) -> np.ndarray:
         """How many bytes of text each id stands for. Special tokens stand for none."""
         lengths = np.zeros(self.vocab_size, np.int64)
-        for token, index in self.backend.get_vocab().items():
-            lengths[index] = len(token)  # a byte-level vocabulary spells each byte as one character
+        vocab = self.backend.get_vocab()
+        if isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):  # which spells each byte as one character
+            lengths[list(vocab.values())] = list(map(len, vocab))
+        else:  # a token may stand for a space only after another
+            lead = self.encode("a")
+            texts = self.backend.decode_batch([[*lead, index] for index in vocab.values()])
+            for (token, index), text in zip(vocab.items(), texts, strict=True):
+                lengths[index] = 1 if re.fullmatch("<0x..>", token) else len(text.encode()) - 1
         for index, added in self.backend.get_added_tokens_decoder().items():
             lengths[index] = 0 if added.special else len(added.content.encode())
         return lengths

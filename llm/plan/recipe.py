@@ -74,8 +74,8 @@ def resolve_shape(config: RunConfig, setting: Setting) -> RunConfig:
     config = _fill(config, "data", seq_len=min(8192, max(256, 2 ** math.ceil(math.log2(model.dim)))))
     if setting.data_tokens is not None and setting.data_tokens <= config.data.seq_len:
         raise UserError(
-            f"{config.data.path} has {setting.data_tokens} training tokens, too few for one sequence of "
-            f"data.seq_len={config.data.seq_len}. Lower it, or add text."
+            f"{config.data.path or 'data.sources'} has {setting.data_tokens} training tokens, too few for one "
+            f"sequence of data.seq_len={config.data.seq_len}. Lower it, or add text."
         )
     config = _fill(config, "train", precision="bf16" if device.has_bf16 else "fp16" if device.is_gpu else "fp32")
     check_precision(config)

@@ -7,8 +7,11 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
-from llm.prep.passages import passages
-from llm.prep.sources import Corpus
+from llm.prep.encode import BulkEncoder
+from llm.prep.passages import Cutting
+from llm.prep.readers import Broken
+from llm.prep.sources import Corpus, Piece
+from llm.prep.token_files import Ids
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
@@ -32,16 +35,19 @@ _IMAGE_MARKERS = ("image_start", "image_end", "tile_x_separator", "tile_y_separa
 SPECIAL_TOKENS = [BOS, EOS, PAD, *(f"<|{name}|>" for name in _IMAGE_MARKERS)]
 MIN_VOCAB, MAX_VOCAB = 256 + len(SPECIAL_TOKENS), 1 << 21
 SAMPLE_BYTES, MAX_SAMPLE_BYTES = 200_000_000, 2**31 - 1  # the trainer counts pairs in 32 bits
+MIN_QUOTA, MEASURED_PASSAGES = 4096, 2000
 
 
-def train_bpe(corpus: Corpus, vocab_size: int, sample_bytes: int = SAMPLE_BYTES) -> Tokenizer:
-    """Learn up to `vocab_size` ids, special tokens included; fewer if the text runs out of pairs to merge."""
+def check_size(vocab_size: int) -> None:
     if not MIN_VOCAB <= vocab_size <= MAX_VOCAB:
         raise UserError(
             f"--vocab-size {vocab_size} must be from {MIN_VOCAB} (the bytes and the special tokens) to {MAX_VOCAB:,}."
         )
-    if not 0 < sample_bytes <= MAX_SAMPLE_BYTES:
-        raise UserError(f"--sample-bytes must be from 1 to {MAX_SAMPLE_BYTES:,}.")
+
+
+def train_bpe(texts: list[str], vocab_size: int) -> Tokenizer:
+    """Learn up to `vocab_size` ids, special tokens included; fewer if the text runs out of pairs to merge."""
+    check_size(vocab_size)
     backend = tokenizers.Tokenizer(models.BPE(ignore_merges=True))
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -55,8 +61,7 @@ def train_bpe(corpus: Corpus, vocab_size: int, sample_bytes: int = SAMPLE_BYTES)
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    texts = list(sample(corpus, sample_bytes))  # a broken file stops the job here, before any training
-    if not texts:
+    if not any(texts):
         raise UserError("The input holds no text.")
     backend.train_from_iterator(texts, trainer)
     backend.add_special_tokens(SPECIAL_TOKENS)
@@ -66,16 +71,35 @@ def train_bpe(corpus: Corpus, vocab_size: int, sample_bytes: int = SAMPLE_BYTES)
     return Tokenizer(backend, eos=EOS, bos=BOS, pad=PAD)
 
 
-def sample(corpus: Corpus, num_bytes: int) -> Iterator[str]:
-    """At most `num_bytes` of text from the starts of all files, each in proportion to its size."""
-    sizes = [path.stat().st_size for path in corpus.files]
-    size_left = sum(sizes)
-    for path, size in zip(corpus.files, sizes, strict=True):
-        quota = num_bytes * size // max(size_left, 1)
-        size_left -= size
-        for passage in (passage for document in corpus.read(path) for passage in passages(document, 0)):
+def sample(corpus: Corpus, num_bytes: int, skip_bad: bool = False) -> list[str]:
+    """At most `num_bytes` of text, from the start of every piece of the corpus, each in proportion to its size."""
+    if not 0 < num_bytes <= MAX_SAMPLE_BYTES:
+        raise UserError(f"--sample-bytes must be from 1 to {MAX_SAMPLE_BYTES:,}.")
+    texts, size_left, owed = [], corpus.size, 0
+    for piece in (pieces := corpus.pieces()):
+        owed += piece.size
+        quota = num_bytes if piece is pieces[-1] else num_bytes * owed // max(size_left, 1)
+        if quota < min(MIN_QUOTA, piece.size) and piece is not pieces[-1]:  # too many pieces to open them all
+            continue
+        size_left, owed = size_left - owed, 0
+        for passage in _passages(piece, skip_bad):
             taken = passage.encode()[:quota]
             quota, num_bytes = quota - len(taken), num_bytes - len(taken)
-            yield taken.decode(errors="ignore")
+            texts.append(taken.decode(errors="ignore"))
             if quota == 0:
                 break
+    return texts
+
+
+def bytes_per_token(tokenizer: Tokenizer, texts: list[str]) -> float:
+    """On passages from all over the sample."""
+    texts = texts[:: len(texts) // MEASURED_PASSAGES + 1]
+    return sum(len(text.encode()) for text in texts) / len(BulkEncoder(tokenizer)(texts)[0])
+
+
+def _passages(piece: Piece, skip_bad: bool) -> Iterator[str]:
+    for document in piece.read():
+        if isinstance(document, Broken) and not skip_bad:
+            raise document.error()
+        if not isinstance(document, Broken | Ids):
+            yield from Cutting(0).passages(document)

@@ -2,41 +2,46 @@
 
 import json
 import logging
-import re
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import tokenizers
 
 from llm.data.tokenizer import CONFIG_FILE, MODEL_FILE, Tokenizer
 from llm.errors import UserError
-from llm.files import user_path
+from llm.files import is_hub_name, user_path
 
 log = logging.getLogger(__name__)
 
-CHECK_CHARS = 2000
+CHECK_CHARS = 1000
+AWKWARD = "It's  Hello,\r\n\tcafé 世界 😀 12345 ."
 
 
 def find_tokenizer(name: str) -> Tokenizer:
-    """A folder that `llm tokenizer` wrote, or any byte-level BPE that transformers opens by folder or Hub name."""
+    """A folder that `llm tokenizer` wrote, or any tokenizer that transformers opens by folder or Hub name."""
     folder = user_path(name)
     if folder.is_file():
         raise UserError(f"--tokenizer {name} is a file. Give the folder that holds it.")
-    if folder.is_dir() and not (folder / MODEL_FILE).is_file():
+    if folder.is_dir() and not any((folder / file).is_file() for file in (MODEL_FILE, CONFIG_FILE, "config.json")):
         raise UserError(f"{folder} holds no {MODEL_FILE}. Make a tokenizer with `llm tokenizer`.")
-    # A mistyped folder must not become a request to the Hub, so a name needs its owner.
-    if not folder.is_dir() and (not re.fullmatch(r"\w[\w-]*/\w[\w.-]*", name) or folder.parent.is_dir()):
+    if not folder.is_dir() and not is_hub_name(name):
         raise UserError(f"--tokenizer {name} is neither a folder nor a Hub name such as openai-community/gpt2.")
-    tokenizer = Tokenizer.load(folder) if _names_its_eos(folder) else _from_transformers(name)
-    if not isinstance(tokenizer.backend.decoder, tokenizers.decoders.ByteLevel):
-        raise UserError(f"{name} is not a byte-level BPE, so it may lose text. Make a tokenizer with `llm tokenizer`.")
+    tokenizer = Tokenizer.load(folder) if _is_generic(folder) else _from_transformers(name)
+    if tokenizer.decode(tokenizer.encode(AWKWARD)) != AWKWARD:
+        log.warning(
+            "The tokenizer %s does not keep all text as it is, so documents may not decode to their text.", name
+        )
     return tokenizer
 
 
-def _names_its_eos(folder: Path) -> bool:
+def _is_generic(folder: Path) -> bool:
+    """Whether transformers would use its file as it is. Finding that out from transformers takes seconds."""
     try:
-        return isinstance(json.loads((folder / CONFIG_FILE).read_bytes())["eos_token"], str)
-    except (OSError, ValueError, KeyError):
+        settings = json.loads((folder / CONFIG_FILE).read_bytes())
+        generic = settings.get("tokenizer_class") in (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+        spec = json.loads((folder / MODEL_FILE).read_bytes()) if not generic else {}
+        return isinstance(settings["eos_token"], str) and (generic or spec["decoder"]["type"] == "ByteLevel")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return False
 
 
@@ -44,34 +49,50 @@ def _from_transformers(name: str) -> Tokenizer:
     from transformers import AutoTokenizer
 
     try:
-        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        loaded = AutoTokenizer.from_pretrained(
+            user_path(name) if user_path(name).is_dir() else name, trust_remote_code=False
+        )
+        backend = loaded.backend_tokenizer
     except Exception as error:  # each of its back ends raises kinds of its own
-        raise UserError(f"The tokenizer {name} cannot be loaded: {str(error).splitlines()[0]}") from None
-    if loaded.eos_token is None:
+        raise UserError(f"The tokenizer {name} cannot be loaded: {str(error).strip().splitlines()[0]}") from None
+    if (eos := loaded.eos_token or loaded.sep_token) is None:
         raise UserError(f"The tokenizer {name} has no EOS token to end documents with. Set one in its {CONFIG_FILE}.")
-    return Tokenizer(loaded.backend_tokenizer, loaded.eos_token, loaded.bos_token, loaded.pad_token)
+    return Tokenizer(backend, eos, loaded.bos_token or loaded.cls_token, loaded.pad_token)
 
 
 class BulkEncoder:
-    """Encodes on all cores with fastokens, and checks one text of every batch against `tokenizers`."""
+    """Encodes with fastokens where that can, and checks one text of every batch against `tokenizers`."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer, encode = tokenizer, tokenizer.encode
+        # Many tokenizers put a space before a text, which a passage in the middle of a document must not get.
+        self._needs_context = any(encode(a) + encode(b) != encode(a + b) for a, b in (("a\n", "b"), ("a", ".")))
         try:
             import fastokens
 
             self._fast = fastokens.Tokenizer.from_json_str(tokenizer.backend.to_str())
-        except (ImportError, ValueError) as error:
-            log.warning("Encoding with the slower `tokenizers`, because fastokens cannot: %s", error)
+            self._encode([AWKWARD])
+        except (ImportError, ValueError, RuntimeError):
             self._fast = None
 
-    def __call__(self, texts: list[str]) -> list[np.ndarray]:
+    def __call__(self, texts: list[str], before: list[str] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of all texts end to end, and how many each has. `before` holds the text that leads up to each."""
+        if not (self._needs_context and before and any(before)):
+            return self._encode(texts)
+        ids, lengths = self._encode([lead + text for lead, text in zip(before, texts, strict=True)])
+        encoded = np.split(ids, lengths.cumsum()[:-1])
+        for number, lead in enumerate(map(self.tokenizer.encode, before)):
+            apart = encoded[number][: len(lead)].tolist() == lead
+            encoded[number] = encoded[number][len(lead) :] if apart else self._encode([texts[number]])[0]
+        return np.concatenate(encoded), np.array(list(map(len, encoded)))
+
+    def _encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         if self._fast is None:
-            encodings = self._tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
-            return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+            rows = [row.ids for row in self.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)]
+            return np.fromiter(chain.from_iterable(rows), np.uint32), np.array(list(map(len, rows)))
         probe = texts[len(texts) // 2][:CHECK_CHARS]
-        ids, offsets = self._fast.encode_batch_flat([*texts, probe], split_special_tokens=True)
-        *encoded, probed = np.split(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")[1:-1])
-        if probed.tolist() != self._tokenizer.encode(probe):
+        flat, offsets = self._fast.encode_batch_flat([*texts, probe], split_special_tokens=True)
+        ids, starts = np.frombuffer(flat, "<u4"), np.frombuffer(offsets, "<i8")[:-1]
+        if ids[starts[-1] :].tolist() != self.tokenizer.encode(probe):
             raise RuntimeError(f"fastokens and tokenizers give different ids for {probe!r}")
-        return encoded
+        return ids[: starts[-1]], np.diff(starts)

@@ -1,28 +1,94 @@
-"""From a corpus to shards: read, assign to a split, encode in batches, write."""
+"""From a corpus to shards: encode it into parts, decide what goes where, assemble, and publish.
 
+Each step leaves its results in a staging folder, so the same command continues a job or joins it.
+"""
+
+import hashlib
+import math
+import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+
+import numpy as np
 
 from llm.data import tokenizer as tokenizer_files
-from llm.data.shards import SPLITS, ShardManifest, ShardSet
+from llm.data.shards import SPLITS, ShardManifest, ShardSet, token_dtype
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
-from llm.files import MANIFEST, new_folder, write_json
+from llm.files import LOCK, MANIFEST, STAGING, exclusive, flush, replace_text
+from llm.prep.assemble import Assembled, Placed, Rules, assemble
+from llm.prep.dedup import mark_duplicates
 from llm.prep.encode import BulkEncoder
+from llm.prep.parts import Task, encode_task, tasks_of
+from llm.prep.passages import Cutting
 from llm.prep.sources import Corpus
-from llm.prep.split import SplitRule, choose_rule, content_hash
-from llm.prep.writer import SHARD_TOKENS, SplitWriter, token_dtype
+from llm.prep.split import choose_threshold
+from llm.prep.team import Chore, Team, own_cores
 
 VAL_FRACTION = 0.01
-BATCH_CHARS = 1 << 22
+SHARD_TOKENS = 1 << 28
+REQUEST = ".llm-request"  # a digest of the inputs and options that the folder's shards come from
 
 
-class Piece(NamedTuple):
-    text: str
-    split: str
-    opens: bool  # it starts a stored document
+@dataclass(frozen=True)
+class Workshop:
+    """The chores. Each looks first whether it is done."""
+
+    out: Path
+    request: str
+    tokenizer: Tokenizer
+    skip_bad: bool
+
+    @property
+    def parts(self) -> Path:
+        return self.out / STAGING / "parts"
+
+    @property
+    def folder(self) -> Path:
+        return self.out / STAGING / f"job-{self.request}"
+
+    @cached_property
+    def _encoder(self) -> BulkEncoder:
+        return BulkEncoder(self.tokenizer)
+
+    def encode(self, task: Task) -> None:
+        if not (self.folder / "encoded").exists():  # from then on, parts are deleted as they are used
+            encode_task(task, self.parts, self._encoder, self.skip_bad)
+
+    def decide(self, placed: list[Placed], rules: Rules) -> None:
+        if rules.duplicates and not rules.duplicates.exists():
+            indexes = (entry.part.index(self.parts) for entry in placed)
+            mark_duplicates(indexes, sum(entry.part.documents for entry in placed), rules.duplicates)
+        if rules.held_out and not (self.folder / "encoded").exists():
+            hashes = [entry.part.index(self.parts)["hash"] for entry in placed if entry.is_val]
+            np.save(rules.held_out, np.unique(np.concatenate(hashes)))
+            flush(rules.held_out)
+        (self.folder / "encoded").touch()
+
+    def assemble(self, group: list[Placed], number: int, rules: Rules) -> None:
+        if not (record := self.folder / f"{number}.json").exists():
+            replace_text(
+                record, assemble(group, number, rules, self.tokenizer, self.parts, self.folder).model_dump_json()
+            )
+        for placed in group:
+            placed.part.ids_path(self.parts).unlink(missing_ok=True)
+
+    def publish(self, manifest: ShardManifest) -> None:
+        if _is_published(self.out, self.request):
+            return
+        replace_text(self.out / REQUEST, self.request)
+        for path in (*self.folder.glob("*.tokens"), *self.folder.glob("*.edges")):
+            path.rename(self.out / path.name)
+        self.tokenizer.save(self.out / tokenizer_files.FOLDER)
+        for path in (*(self.out / tokenizer_files.FOLDER).iterdir(), self.out):
+            flush(path)
+        replace_text(self.out / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+        flush(self.out)
 
 
 def write_shards(
@@ -30,88 +96,125 @@ def write_shards(
     tokenizer: Tokenizer,
     out: Path,
     val: Corpus | float = VAL_FRACTION,
-    shard_tokens: int = SHARD_TOKENS,
-    on_progress: Callable[[int], None] = lambda num_tokens: None,
+    *,
+    dedup: bool = False,
+    skip_bad: bool = False,
+    workers: int | None = None,
+    together: bool = False,
+    on_progress: Callable[[float], None] = lambda share: None,
 ) -> ShardSet:
-    """`val` is the user's own validation corpus, or the fraction of `corpus` to hold out."""
-    skipped: Counter[str] = Counter()
-    pieces = _given_split(corpus, val, skipped) if isinstance(val, Corpus) else _content_split(corpus, val, skipped)
-    with new_folder(out, last=MANIFEST) as folder:
-        writers = {split: SplitWriter(folder, split, tokenizer, shard_tokens) for split in SPLITS}
-        encode, num_tokens = BulkEncoder(tokenizer), 0
-        for batch in _batches(pieces):
-            encoded = encode([piece.text for piece in batch])
-            for piece, ids in zip(batch, encoded, strict=True):
-                if piece.opens:
-                    writers[piece.split].end_document()
-                writers[piece.split].add(ids)
-            for writer in writers.values():
-                writer.flush()
-            num_tokens += sum(map(len, encoded))
-            on_progress(num_tokens)
-        splits = {split: writer.finish() for split, writer in writers.items()}
-        if not splits["train"]:
-            raise UserError(f"The input holds no text{' that --val does not' if skipped['in validation'] else ''}.")
-        if isinstance(val, Corpus) and not splits["val"]:
-            raise UserError("--val holds no text.")
-        tokenizer.save(folder / tokenizer_files.FOLDER)
-        manifest = ShardManifest(
-            tokenizer_fingerprint=tokenizer.fingerprint,
-            vocab_size=tokenizer.vocab_size,
-            dtype=token_dtype(tokenizer.vocab_size).str,  # type: ignore[arg-type]
-            splits=splits,
-            skipped=+skipped,
-        )
-        write_json(folder / MANIFEST, manifest.model_dump())
+    """`val` is the user's own validation corpus, or the fraction of `corpus` to hold out.
+
+    With `together`, other processes may be making the same call, and the work is shared with them.
+    """
+    if isinstance(val, Corpus) and (both := sorted(corpus.names & val.names)):
+        raise UserError(f"{both[0]} is in both the input and --val. Leave it out of the input.")
+    if not isinstance(val, Corpus) and not 0 <= val < 1:
+        raise UserError(f"--val-fraction {val} must be at least 0 and below 1.")
+    request = repr((corpus, val, tokenizer.fingerprint, dedup, skip_bad)).encode(errors="replace")
+    shop = Workshop(out, hashlib.sha256(request).hexdigest()[:24], tokenizer, skip_bad)
+    existed = out.exists()
+    if _is_published(out, shop.request) and not (together or (out / STAGING).exists()):
+        raise _taken(out)
+    try:
+        with nullcontext() if together else exclusive(out):
+            try:
+                if not _is_published(out, shop.request):
+                    _work(shop, corpus, val, dedup, workers or own_cores(), on_progress)
+            except Exception:
+                if not _is_published(out, shop.request):  # else another has finished, and removed the staging folder
+                    raise
+            finally:
+                if (out / MANIFEST).exists() or not (together or any(shop.parts.glob("*.json"))):
+                    _clear(shop)
+    finally:
+        with suppress(OSError):
+            if not (existed or together):
+                out.rmdir()  # only if it is empty
     return ShardSet(out)
 
 
-def _content_split(corpus: Corpus, fraction: float, skipped: Counter[str]) -> Iterator[Piece]:
-    if not 0 <= fraction < 1:
-        raise UserError(f"--val-fraction {fraction} must be at least 0 and below 1.")
-    rule = choose_rule(corpus, fraction)
-    return _pieces(corpus, rule, lambda unit: "val" if rule.holds_out(unit) else "train", skipped)
+def _clear(shop: Workshop) -> None:
+    shutil.rmtree(shop.out / STAGING, ignore_errors=True)
 
 
-def _given_split(corpus: Corpus, val: Corpus, skipped: Counter[str]) -> Iterator[Piece]:
-    val_files = {path.resolve() for path in val.files}
-    if both := [path for path in corpus.files if path.resolve() in val_files]:
-        raise UserError(f"{both[0]} is in both the input and --val. Leave it out of the input.")
-    held_out: set[int] = set()
-
-    def to_val(unit: str) -> str:
-        held_out.add(content_hash(unit))
-        return "val"
-
-    def to_train(unit: str) -> str | None:
-        return None if content_hash(unit) in held_out else "train"
-
-    yield from _pieces(val, SplitRule(0), to_val, skipped)
-    yield from _pieces(corpus, SplitRule(0), to_train, skipped)
+def _taken(out: Path) -> UserError:
+    return UserError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
 
 
-def _pieces(
-    corpus: Corpus, rule: SplitRule, assign: Callable[[str], str | None], skipped: Counter[str]
-) -> Iterator[Piece]:
-    """Neighbouring passages of a document stay one document for as long as they go to the same split."""
-    for document in corpus.documents():
-        previous, empty = None, True
-        for unit in rule.units(document):
-            if split := assign(unit):
-                yield Piece(unit, split, opens=split != previous)
-            else:
-                skipped["in validation"] += 1
-            previous, empty = split, False
-        skipped["empty"] += empty
+def _is_published(out: Path, request: str) -> bool:
+    """Refuses a folder that holds anything but this job's work."""
+    if out.is_file():
+        raise _taken(out)
+    names = {path.name for path in out.glob("*") if not path.name.startswith((STAGING, LOCK))}
+    if names and not ((out / REQUEST).is_file() and (out / REQUEST).read_text("ascii") == request):
+        raise _taken(out)
+    return MANIFEST in names
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text) + 64  # so that a batch of tiny documents is bounded too
-        if size >= BATCH_CHARS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _work(
+    shop: Workshop, corpus: Corpus, val: Corpus | float, dedup: bool, workers: int, on_progress: Callable[[float], None]
+) -> None:
+    for other in set((shop.out / STAGING).glob("job-*")) - {shop.folder}:
+        shutil.rmtree(other, ignore_errors=True)
+    for folder in (shop.parts, shop.folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    own_val = tasks_of(val, Cutting(), shop.tokenizer) if isinstance(val, Corpus) else []
+    tasks = {Cutting(): tasks_of(corpus, Cutting(), shop.tokenizer)}
+    sizes = [task.size + 1 for task in own_val + tasks[Cutting()]]
+    # A file that cannot be divided keeps one process busy, so the cores that have no task go to its threads.
+    processes = min(workers, round(sum(sizes) / max(sizes)))
+    with Team(shop, shop.out / STAGING / "claims", processes, math.ceil(workers / processes)) as team:
+
+        def indexes(cutting: Cutting) -> Iterator[np.ndarray]:
+            own = tasks[cutting] = tasks.get(cutting) or tasks_of(corpus, cutting, shop.tokenizer)
+            done = iter(range(1, len(own_val + own) + 1))
+            chores = [Chore(task.key, "encode", (task,)) for task in sorted(own_val + own, key=lambda t: -t.size)]
+            team.do(chores, lambda chore: on_progress(next(done) / len(chores)))
+            return (part.index(shop.parts) for task in own for part in task.progress(shop.parts).parts)
+
+        cutting, threshold = choose_threshold(indexes, 0 if isinstance(val, Corpus) else val)
+        placed = _placed(own_val, tasks[cutting], shop.parts)
+        held_out, duplicates = (shop.folder / name for name in ("held-out.npy", "duplicates"))
+        rules = Rules(threshold, held_out if own_val else None, duplicates if dedup else None)
+        team.do([Chore("decide", "decide", (placed, rules))])
+        groups = _groups(placed)
+        team.do([Chore(f"shard {n}", "assemble", (group, n, rules)) for n, group in enumerate(groups)])
+        results = [Assembled.model_validate_json((shop.folder / f"{n}.json").read_bytes()) for n in range(len(groups))]
+        manifest = _manifest(results, sum(entry.part.documents for entry in placed), shop.tokenizer)
+        if not manifest.splits["train"] or (own_val and not manifest.splits["val"]):
+            _clear(shop)
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in manifest.skipped.items())
+            what = "--val" if manifest.splits["train"] else "The input"
+            raise UserError(f"{what} holds no text{f' to store; skipped: {reasons}' if reasons else ''}.")
+        team.do([Chore("publish", "publish", (manifest,))])
+
+
+def _placed(own_val: list[Task], tasks: list[Task], folder: Path) -> list[Placed]:
+    parts = [(part, n < len(own_val)) for n, task in enumerate(own_val + tasks) for part in task.progress(folder).parts]
+    firsts = accumulate((part.documents - sum(part.skipped.values()) for part, _ in parts), initial=0)
+    return [Placed(part, is_val, first) for (part, is_val), first in zip(parts, firsts, strict=False)]
+
+
+def _groups(placed: list[Placed]) -> list[list[Placed]]:
+    groups: list[list[Placed]] = []
+    room = 0
+    for entry in placed:
+        if room <= 0:
+            groups.append([])
+            room = SHARD_TOKENS
+        groups[-1].append(entry)
+        room -= entry.part.tokens
+    return groups
+
+
+def _manifest(results: list[Assembled], num_read: int, tokenizer: Tokenizer) -> ShardManifest:
+    return ShardManifest(
+        tokenizer_fingerprint=tokenizer.fingerprint,
+        vocab_size=tokenizer.vocab_size,
+        dtype=token_dtype(tokenizer.vocab_size).str,  # type: ignore[arg-type]
+        splits={split: [result.shards[split] for result in results if split in result.shards] for split in SPLITS},
+        skipped=dict(sorted(sum((Counter(result.skipped) for result in results), Counter[str]()).items())),
+        read=num_read,
+        divided=sum(result.divided for result in results),
+    )

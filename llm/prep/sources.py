@@ -1,162 +1,149 @@
-"""Reading a corpus: from INPUT arguments to files, and from files to documents."""
+"""A corpus: the sources that INPUT arguments name, in a fixed order, and their pieces."""
 
-import glob
-import io
-import json
 import logging
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.parquet as pq
+from typing import NamedTuple
 
 from llm.errors import UserError
-from llm.files import user_path
+from llm.prep import hub, readers, token_files
+from llm.prep.hub import HubSource
+from llm.prep.inputs import PIECE_BYTES, File, expand, find_file
+from llm.prep.readers import Broken, Options, Share, Text
+from llm.prep.token_files import Ids, TokenSource, Vocabulary
 
 log = logging.getLogger(__name__)
 
-BLOCK = 1 << 22  # characters read from a text file at a time
-CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-RECORDS = {".jsonl", ".ndjson", ".parquet"}
+RECORDS = {".jsonl", ".ndjson", *readers.COLUMNS}
 # As plain text these would train on their syntax, without any error.
-UNSUPPORTED = {".csv", ".tsv", ".arrow", ".tar", ".tgz", ".zip", ".xz", ".pdf", ".docx", ".xlsx", ".bin", ".npy"}
+UNSUPPORTED = {".tar", ".tgz", ".zip", ".xz", ".7z", ".lz4", ".pdf", ".docx", ".xlsx", ".pkl", ".npz", ".pt"}
 
-Document = Iterable[str]  # its text in consecutive blocks, so that one document may exceed the memory
+Document = Text | Ids | Broken
+
+
+@dataclass(frozen=True)
+class FileSource:
+    file: File
+    options: Options
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+    @property
+    def size(self) -> int:
+        return self.file.size
+
+    @property
+    def num_pieces(self) -> int:
+        return -(-self.size // PIECE_BYTES) if self.size > PIECE_BYTES and readers.is_divisible(self.file) else 1
+
+    def read(self, share: Share) -> Iterator[Text | Broken]:
+        return readers.read_file(self.file, share, self.options)
+
+
+Source = FileSource | HubSource | TokenSource
+
+
+class Piece(NamedTuple):
+    """Whole documents that can be read without those before them."""
+
+    source: Source
+    share: Share
+
+    @property
+    def size(self) -> int:
+        return self.source.size // self.share.of
+
+    def read(self) -> Iterator[Document]:
+        return self.source.read(self.share)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    files: Sequence[Path]
-    text_field: str = "text"
+    sources: Sequence[Source]
 
     @classmethod
-    def find(cls, inputs: Sequence[str], text_field: str = "text") -> "Corpus":
-        """Expand files, folders and globs, in a fixed order and with each file once."""
-        files = {path.resolve(): path for name in inputs for path in _expand(name)}
-        for path in files.values():
-            if _kind(path) in UNSUPPORTED:
-                raise UserError(f"{path}: {_kind(path)} files are not supported. Convert it to text, JSONL or Parquet.")
-        return cls(list(files.values()), text_field)
+    def find(
+        cls,
+        inputs: Sequence[str | Path],
+        text_field: str = "text",
+        separator: str | None = None,
+        vocabulary: Vocabulary | None = None,
+    ) -> "Corpus":
+        """Each file counts once. Files of ids are accepted only with their `vocabulary`."""
+        options, found = Options(text_field, separator), dict[str, File | HubSource]()
+        for name in map(str, inputs):
+            if name.startswith(hub.PREFIX) and "://" not in name:
+                found[name] = HubSource.find(name, text_field)
+            else:
+                found |= {file.identity: file for file in _files(name, options)}
+        sources: list[Source] = []
+        for are_ids, run in groupby(found.values(), lambda item: getattr(item, "kind", "") in token_files.KINDS):
+            if not are_ids:
+                sources += [FileSource(item, options) if isinstance(item, File) else item for item in run]
+            elif vocabulary is None:
+                raise UserError(f"{next(run)} holds ids, not text. Give it to `llm shard`, with its tokenizer.")
+            else:
+                sources += token_files.token_sources([item for item in run if isinstance(item, File)], vocabulary)
+        return cls(sources)
 
-    def documents(self) -> Iterator[Document]:
-        for path in self.files:
-            yield from self.read(path)
+    def check_separator(self, separator: str | None) -> None:
+        if separator and not any(isinstance(s, FileSource) and readers.is_plain_text(s.file) for s in self.sources):
+            raise UserError("--separator divides plain text files, and the input has none. Leave it out.")
 
-    def read(self, path: Path) -> Iterator[Document]:
-        if _kind(path) == ".parquet":
-            return _parquet(path, self.text_field)
-        if _kind(path) in (".jsonl", ".ndjson", ".json"):
-            return _json_lines(path, self.text_field)
-        return iter([_text(path)])
+    @property
+    def size(self) -> int:
+        return sum(source.size for source in self.sources)
+
+    @property
+    def names(self) -> set[str]:
+        files = (getattr(source, "files", [getattr(source, "file", source)]) for source in self.sources)
+        return {file.identity if isinstance(file, File) else str(file) for group in files for file in group}
+
+    def pieces(self) -> list[Piece]:
+        counted = ((source, source.num_pieces) for source in self.sources)
+        return [Piece(source, Share(number, count)) for source, count in counted for number in range(count)]
 
 
-def _kind(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in CODECS else path).suffix.lower()
-
-
-def _expand(name: str) -> list[Path]:
-    path = user_path(name)
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        return _folder(path)
-    if path.exists():
-        raise UserError(f"{name} is a pipe or a device, and inputs are read more than once. Save it to a file.")
-    if "://" in name or name.startswith("hf:"):
-        raise UserError(f"{name}: only local files are supported. Download it first.")
-    matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
-    files = [match for match in matches if match.is_file()] or [file for match in matches for file in _folder(match)]
+def _files(name: str, options: Options) -> list[File]:
+    groups = expand(name) or [[file] for file in [find_file(f"{name}.bin")] if file]  # Megatron's are named so
+    if not groups:
+        raise UserError(f"{File(name, 0, '')}: no such file or folder.")
+    files = [file for group in groups for file in _data_among(group, name, options) if not token_files.is_sidecar(file)]
     if not files:
-        raise UserError(f"{name}: no such file or folder.")
+        raise UserError(f"{groups[0][0]} only describes a file of ids. Give that file.")
+    for file in files:
+        if file.kind in UNSUPPORTED:
+            raise UserError(f"{file}: {file.kind} files are not supported. Convert it to text, JSONL or Parquet.")
     return files
 
 
-def _folder(folder: Path) -> list[Path]:
-    files = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
-    if not files:
-        raise UserError(f"{folder} holds no files.")
-    if any(_kind(path) in RECORDS for path in files):
-        # A data set's folder also holds its README and its metadata, which are not training text.
-        others = {path for path in files if not _is_data(path)}
-        if others:
-            names = sorted(path.name for path in others)
-            log.warning("%s: left out %d file(s) beside the data: %s", folder, len(names), ", ".join(names[:5]))
-        files = [path for path in files if path not in others]
-    return sorted(files)
+def _data_among(files: list[File], folder: str, options: Options) -> list[File]:
+    """A data set's folder also holds its README and its metadata, which are not training text."""
+    kinds = {file.kind for file in files}
+    main = next((group for group in (RECORDS, token_files.KINDS, readers.TABLES) if group & kinds), None)
+    if main is None or len(files) == 1:
+        return files
+
+    def is_data(file: File) -> bool:
+        if file.kind in main or token_files.is_sidecar(file):
+            return True
+        if main is token_files.KINDS or file.path.stem.upper() in ("README", "LICENSE", "LICENCE"):
+            return False
+        return bool(file.kind == ".txt" or file.codec) or (not readers.is_plain_text(file) and _has_text(file, options))
+
+    data = dict.fromkeys(filter(is_data, files))
+    if others := sorted(file.path.name for file in files if file not in data):
+        log.warning(
+            "%s: left out %d file(s) beside the data: %s", File(folder, 0, ""), len(others), ", ".join(others[:5])
+        )
+    return list(data)
 
 
-def _is_data(path: Path) -> bool:
-    plain_text = _kind(path) == ".txt" and path.stem.upper() not in ("README", "LICENSE", "LICENCE")
-    return plain_text or _kind(path) in RECORDS or path.suffix.lower() in CODECS
-
-
-def _open(path: Path) -> io.BufferedReader:
-    return io.BufferedReader(pa.input_stream(path.open("rb"), CODECS.get(path.suffix.lower())), 1 << 16)
-
-
-def _text(path: Path) -> Iterator[str]:
-    try:
-        with io.TextIOWrapper(_open(path), encoding="utf-8-sig") as file:
-            while block := file.read(BLOCK):
-                yield block
-    except UnicodeDecodeError as error:
-        culprit = error.object[max(error.start - 20, 0) : error.end]
-        raise UserError(f"{path} is not UTF-8 text, at {culprit!r}. Save it as UTF-8, or leave it out.") from None
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error}") from None
-
-
-def _json_lines(path: Path, field: str) -> Iterator[Document]:
-    number = 0
-    try:
-        with _open(path) as file:
-            for number, line in enumerate(file, 1):
-                if not (text := line.decode("utf-8-sig").strip()):
-                    continue
-                record = json.loads(text)
-                if not isinstance(record, dict):
-                    raise json.JSONDecodeError("Expecting an object", text, 0)
-                if field not in record:
-                    raise _no_field(f"{path}, line {number}", field, record)
-                yield _document(record[field], f"{path}, line {number}", field)
-    except UnicodeDecodeError:
-        raise UserError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {number}, column {error.colno}: {error.msg}. Each line must be one JSON object."
-        ) from None
-    except OSError as error:
-        raise UserError(f"{path} cannot be read after line {number}: {error}") from None
-
-
-def _parquet(path: Path, field: str) -> Iterator[Document]:
-    try:
-        with pq.ParquetFile(path) as file:
-            if field not in file.schema_arrow.names:
-                raise _no_field(str(path), field, file.schema_arrow.names)
-            for batch in file.iter_batches(batch_size=1024, columns=[field]):
-                yield from (_document(value, str(path), field) for value in batch.column(0).to_pylist())
-    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
-        raise UserError(f"{path} cannot be read as Parquet: {error}") from None
-
-
-def _no_field(place: str, field: str, fields: Iterable[str]) -> UserError:
-    return UserError(f"{place}: no field `{field}` among {list(fields)[:10]}. Name the right one with --text-field.")
-
-
-def _document(value: Any, place: str, field: str) -> Document:
-    if value is None:
-        return []
-    if not isinstance(value, str):
-        raise UserError(f"{place}: `{field}` holds {type(value).__name__}, not text. Check --text-field.")
-    try:
-        value.encode()
-    except UnicodeEncodeError:  # JSON can spell half of a surrogate pair, which is no character: it becomes U+FFFD
-        value = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return [value]
+def _has_text(file: File, options: Options) -> bool:
+    with suppress(UserError):
+        return not isinstance(next(readers.read_file(file, Share(), options), ()), Broken)
+    return False

@@ -9,7 +9,7 @@ from pathlib import Path
 from llm.checkpoint.manifest import FOLDER, Checkpoint, checkpoints_by_step
 from llm.checkpoint.mirror import Mirror, MirrorError
 from llm.config.schema import RunConfig
-from llm.data.shards import ShardSet
+from llm.data.mixture import Mixture
 from llm.errors import UserError
 from llm.files import STAGING, parse_manifest, replace_text
 from llm.parallel.world import World
@@ -49,7 +49,7 @@ def check_shared(out: Path, world: World) -> None:
         )
 
 
-def agree_with_mirror(config: RunConfig, shards: ShardSet, mirror: Mirror | None) -> tuple[History | None, bool]:
+def agree_with_mirror(config: RunConfig, data: Mixture, mirror: Mirror | None) -> tuple[History | None, bool]:
     """The run's history, and whether the mirror can be read now. Where the mirror is ahead, its records are taken."""
     out = Path(config.out)
     ours, local = History.read(out), checkpoints_by_step(out)
@@ -74,7 +74,7 @@ def agree_with_mirror(config: RunConfig, shards: ShardSet, mirror: Mirror | None
     if local and max(local) >= max(there):
         return ours, True
     if not local:
-        check_takeover(config, shards, there[max(there)])
+        check_takeover(config, data, there[max(there)])
     if ours and ours.id != theirs.id:
         set_aside(out)
     elif ours and len(ours.skips) > len(theirs.skips):  # the mirror's last steps have been rolled back

@@ -23,7 +23,7 @@ from llm.train.resume import is_finished, schedule_of
 from llm.train.rollback import roll_back
 from llm.train.setup import Run, open_run
 from llm.train.signals import Signals
-from llm.train.validate import evaluate
+from llm.train.validate import evaluate, validate
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +52,9 @@ class Trainer:
 
     def __init__(self, run: Run, signals: Signals) -> None:
         self.run, self.config, self.world, self.signals = run, run.config, run.world, signals
-        self.loader = Loader(run.config, run.world.rank, run.world.size)
+        self.loader = Loader(run.config, run.data, run.world.rank, run.world.size)
         records = [run.out / name for name in RECORDS]
-        self.store = Store(run.out, run.config.checkpoint, run.shards.tokenizer, records, run.mirror, run.world)
+        self.store = Store(run.out, run.config.checkpoint, run.data.tokenizer, records, run.mirror, run.world)
         self.began, self.stopping = time.perf_counter() - run.start.seconds, False
         self.healthy: Details | None = None  # of the last step that had them and was not suspect
         self.culprit = ""
@@ -105,8 +105,8 @@ class Trainer:
 
     def _continue_from(self, at: Position, checkpoint: Checkpoint | None) -> None:
         self.at, self.saved, self.has_saved, self.fresh = at, at, checkpoint is not None, True
-        self.schedule = schedule_of(self.config, at, self.run.shards)
-        self.batches = self.loader.train_steps(self.run.shards.train, at.step + 1, at.skips)
+        self.schedule = schedule_of(self.config, at, self.run.data)
+        self.batches = self.loader.train_steps(at.step + 1, at.skips)
 
     def _step(self, reporter: Reporter) -> tuple[dict[str, Any], Details | None]:
         at, step, world = self.at, self.at.step + 1, self.world
@@ -130,7 +130,7 @@ class Trainer:
         at = guard.observe(
             at.but(step=step, seconds=seconds, budget_seconds=spent, val_loss=None), result, self.config.guard
         )
-        self.at, self.fresh = at.but(finished=is_finished(self.config, at, self.run.shards)), False
+        self.at, self.fresh = at.but(finished=is_finished(self.config, at, self.run.data)), False
         if not result.applied:
             log.warning("step %d: the gradient is not finite, so the update was skipped", step)
         if at.suspect_since is None:
@@ -145,10 +145,9 @@ class Trainer:
     def _validate(self) -> dict[str, float]:
         at, last = self.at, self._is_last()
         scheduled = at.finished or at.step % self.config.eval.every == 0
-        if not (self.run.shards.val.num_tokens and (scheduled or last)):
+        if not (self.run.data.has_validation and (scheduled or last)):
             return {}
-        batches = self.loader.validation(self.run.shards.val)
-        scores = evaluate(self.run, batches, lambda: not last and self.signals.older_than(VALIDATION_GRACE_SECONDS))
+        scores = validate(self.run, self.loader, lambda: not last and self.signals.older_than(VALIDATION_GRACE_SECONDS))
         self.stopping = self.world.count(bool(self.signals.number)) > 0
         self.at = at = at.but(unvalidated=not scores)
         if math.isfinite(loss := scores.get("val_loss", math.nan)):
@@ -156,7 +155,7 @@ class Trainer:
             if scheduled:  # a pause must not change when the run ends
                 better = at.best_loss is None or loss < at.best_loss
                 at = at.but(best_loss=loss, stale=0) if better else at.but(stale=at.stale + 1)
-            self.at = at.but(finished=is_finished(self.config, at, self.run.shards))
+            self.at = at.but(finished=is_finished(self.config, at, self.run.data))
         return scores
 
     def _make_up_validation(self) -> None:
@@ -168,7 +167,7 @@ class Trainer:
 
     def _loss_on(self, steps: list[int]) -> float:
         numbers = (batch_number(step, self.at.skips) for step in steps)
-        batches = (batch for number in numbers for batch in self.loader.train_step(self.run.shards.train, number))
+        batches = (batch for number in numbers for batch in self.loader.train_step(number))
         return evaluate(self.run, batches)["val_loss"]
 
     def _save_is_due(self) -> bool:
@@ -182,8 +181,8 @@ class Trainer:
         manifest = CheckpointManifest(
             position=at,
             config=run.config.to_dict(),
-            tokenizer_fingerprint=run.shards.tokenizer.fingerprint,
-            data_fingerprint=run.shards.fingerprint,
+            tokenizer_fingerprint=run.data.tokenizer.fingerprint,
+            data_fingerprint=run.data.fingerprint,
             layout=run.engine.layout,
             extra=extra,
             first=not self.has_saved,

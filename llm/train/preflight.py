@@ -13,7 +13,7 @@ from llm.checkpoint.manifest import FOLDER
 from llm.config.layout import micro_batch_size
 from llm.config.schema import RunConfig
 from llm.data.batches import Loader
-from llm.data.shards import ShardSet
+from llm.data.mixture import Mixture
 from llm.engine import Engine, build_engine
 from llm.parallel.world import World
 from llm.plan.memory import GIB
@@ -35,15 +35,15 @@ class Finding(NamedTuple):
 
 
 def preflight(config: RunConfig, world: World, plot: Path) -> Iterator[Finding]:
-    shards = ShardSet(Path(config.data.path))
-    config = plan_here(config, shards, world).config
+    data = Mixture(config.data)
+    config = plan_here(config, data, world).config
     world = world.joined(config.parallel.timeout_minutes)
     config = world.gather(config)[0]
-    engine, loader = build_engine(config, world), Loader(config, world.rank, world.size)
+    engine, loader = build_engine(config, world), Loader(config, data, world.rank, world.size)
     yield _disk(engine)
-    yield from _first_batch(engine, loader, shards)
+    yield from _first_batch(engine, loader)
     engine.load(None)
-    yield _rate_range(engine, loader, shards, plot)
+    yield _rate_range(engine, loader, plot)
 
 
 def _disk(engine: Engine) -> Finding:
@@ -60,10 +60,10 @@ def _disk(engine: Engine) -> Finding:
     return Finding("disk", count * size <= free, text)
 
 
-def _first_batch(engine: Engine, loader: Loader, shards: ShardSet) -> Iterator[Finding]:
+def _first_batch(engine: Engine, loader: Loader) -> Iterator[Finding]:
     config, grid = engine.config, engine.grid
     # As few micro-batches as the layout can run. They keep their shape, so nothing compiles twice.
-    batches, optim = loader.train_step(shards.train, 1)[: grid.pipeline], config.optim
+    batches, optim = loader.train_step(1)[: grid.pipeline], config.optim
     rows = grid.data * grid.pipeline * micro_batch_size(config, config.train.batch_size // grid.data)
     first, expected = engine.train_step(batches, optim.lr / 10).loss, math.log(config.model.vocab_size)
     near = abs(first / expected - 1) <= INITIAL_TOLERANCE
@@ -76,12 +76,12 @@ def _first_batch(engine: Engine, loader: Loader, shards: ShardSet) -> Iterator[F
     yield Finding("overfit", loss <= OVERFIT_SHARE * first, text)
 
 
-def _rate_range(engine: Engine, loader: Loader, shards: ShardSet, plot: Path) -> Finding:
+def _rate_range(engine: Engine, loader: Loader, plot: Path) -> Finding:
     """The rate rises through the range, a step at each value. The run's own must lie below where the loss turns up."""
     lr = engine.config.optim.lr
     factors = [RANGE[0] * (RANGE[1] / RANGE[0]) ** (step / (RANGE_STEPS - 1)) for step in range(RANGE_STEPS)]
     losses: list[float] = []
-    for factor, batches in zip(factors, islice(loader.train_steps(shards.train, 1), RANGE_STEPS), strict=True):
+    for factor, batches in zip(factors, islice(loader.train_steps(1), RANGE_STEPS), strict=True):
         losses.append(engine.train_step(batches, lr * factor).loss)
         if not losses[-1] < 2 * losses[0]:
             break

@@ -36,7 +36,9 @@ class Display:
             log.info("  ".join(parts))
             self._logged = now
         if "val_loss" in metrics:
-            log.info("step {step:,}  validation loss {val_loss:.4f}  {val_bpb:.4f} bits per byte".format(**metrics))
+            line = "step {step:,}  validation loss {val_loss:.4f}  {val_bpb:.4f} bits per byte".format(**metrics)
+            sources = {key.removeprefix("val_loss/"): loss for key, loss in metrics.items() if "val_loss/" in key}
+            log.info("  ".join([line, *(f"{name} {loss:.4f}" for name, loss in sources.items())]))
 
 
 @contextmanager

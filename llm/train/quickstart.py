@@ -19,9 +19,9 @@ from llm.parallel.device import describe_device
 from llm.parallel.world import World
 from llm.plan.recipe import MAX_PASSES
 from llm.plan.size import plan_budget
-from llm.prep.bpe import train_bpe
+from llm.prep.bpe import sample, train_bpe
 from llm.prep.shard import write_shards
-from llm.prep.sources import Corpus
+from llm.prep.sources import Corpus, FileSource
 from llm.train.loop import train
 from llm.train.records import CONFIG, check_run_folder, is_run_folder
 from llm.train.setup import local_setting
@@ -43,7 +43,7 @@ def standard_library() -> Corpus:
     files = [file for top in tops for file in (top.rglob("*.py") if top.is_dir() else [top]) if file.suffix == ".py"]
     # _sysconfigdata describes the machine that built this Python.
     files = [file for file in files if not file.name.startswith("_sysconfigdata")]
-    return Corpus(sorted(file for file in files if NOT_SOURCE.isdisjoint(file.relative_to(root).parts)))
+    return Corpus.find(sorted(file for file in files if NOT_SOURCE.isdisjoint(file.relative_to(root).parts)))
 
 
 def quickstart(corpus: Corpus, out: Path, minutes: float, world: World) -> dict[str, Any]:
@@ -68,8 +68,11 @@ def xz_bits_per_byte(shards: ShardSet) -> float:
 
 def _claim(out: Path, corpus: Corpus, minutes: float) -> None:
     """Record the request, so that another one is never answered with this one's work."""
-    listing = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in corpus.files]
-    digest = hashlib.sha256(json.dumps([listing, corpus.text_field]).encode()).hexdigest()
+    files = [source for source in corpus.sources if isinstance(source, FileSource)]
+    listing = [(source.file.identity, source.size, source.file.stamp) for source in files]
+    others = [repr(source) for source in corpus.sources if not isinstance(source, FileSource)]
+    identity = [listing, files[0].options.text_field if files else "", *others]
+    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     request = json.dumps({"input": digest, "minutes": minutes})
     if (out / REQUEST).is_file() and any((out / tokenizer_files.FOLDER).glob("*.json")):
         if (out / REQUEST).read_text("utf-8") != request:
@@ -86,11 +89,11 @@ def _claim(out: Path, corpus: Corpus, minutes: float) -> None:
 def _prepare(corpus: Corpus, out: Path, flops: float) -> None:
     folder = out / tokenizer_files.FOLDER
     if not (folder / tokenizer_files.MODEL_FILE).exists():
-        size = sum(path.stat().st_size for path in corpus.files)
+        size = corpus.size
         # A small model, or a small corpus, would spend too much on a large embedding.
         vocab_size = 32768 if flops > 1e17 and size > 1e9 else 8192 if flops > 2e15 and size > 3e7 else 2048
-        log.info(f"Training a tokenizer of {vocab_size:,} ids on {len(corpus.files):,} file(s), {size / 1e6:,.1f} MB")
-        tokenizer = train_bpe(corpus, vocab_size, TOKENIZER_BYTES)
+        log.info(f"Training a tokenizer of {vocab_size:,} ids on {len(corpus.sources):,} file(s), {size / 1e6:,.1f} MB")
+        tokenizer = train_bpe(sample(corpus, TOKENIZER_BYTES), vocab_size)
         with new_folder(folder, last=tokenizer_files.MODEL_FILE) as staging:
             tokenizer.save(staging)
     if not (out / SHARDS / MANIFEST).exists():

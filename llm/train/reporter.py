@@ -34,7 +34,7 @@ class Reporter(ExitStack):
 
     def __init__(self, run: Run) -> None:
         super().__init__()
-        self._run, self._schedule = run, schedule_of(run.config, run.start, run.shards)
+        self._run, self._schedule = run, schedule_of(run.config, run.start, run.data)
         self._step_flops = run.config.tokens_per_step * flops_per_token(run.config.model, run.config.data.seq_len)
         self._next_sample = run.start.seconds + SAMPLE_SECONDS
         self._speeds: deque[float] = deque(maxlen=SETTLING_STEPS)

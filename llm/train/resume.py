@@ -4,7 +4,8 @@ from llm.checkpoint.manifest import Checkpoint, CheckpointManifest, Position
 from llm.config.load import build_config, flatten, merge
 from llm.config.rules import LENGTH_KEYS
 from llm.config.schema import AUTO, RunConfig
-from llm.data.shards import ShardSet
+from llm.data.mixture import Mixture
+from llm.data.order import batch_number
 from llm.errors import UserError
 from llm.optim.schedule import Schedule, Turn
 from llm.plan.recipe import step_limit
@@ -13,6 +14,8 @@ from llm.plan.recipe import step_limit
 CHANGEABLE = (
     "out",
     "data.path",
+    "data.sources",
+    "data.stages",
     "train.stop_at_step",
     "train.micro_batch_size",
     "train.precision",
@@ -43,6 +46,7 @@ def resumed_config(
         chosen = dict.fromkeys(LENGTH_KEYS) | chosen
     else:
         chosen = {key: value for key, value in chosen.items() if key not in LENGTH_KEYS}
+    _check_same_past(given, manifest, holder)
     if given.optim.schedule == "cosine":
         chosen.setdefault("optim.decay_fraction", 1.0)
     if "checkpoint.minutes" in chosen:
@@ -63,10 +67,21 @@ def resumed_config(
     return build_config(merge(saved, changes)), list(described.values())
 
 
-def check_takeover(given: RunConfig, shards: ShardSet, manifest: CheckpointManifest) -> None:
+def _check_same_past(given: RunConfig, manifest: CheckpointManifest, holder: str) -> None:
+    """The weights may change only for batches that are still to come."""
+    saved, last = manifest.run_config.data, batch_number(manifest.position.step, manifest.position.skips)
+    for step in (1, *(stage.from_step for stage in (*saved.stages, *given.data.stages) if stage.from_step <= last)):
+        if saved.weights_at(step) != given.data.weights_at(step):
+            raise UserError(
+                f"{holder} was trained with the weights {saved.weights_at(step)} from step {step}. Restore them, "
+                f"and give the new ones in data.stages, with a from_step after {last}."
+            )
+
+
+def check_takeover(given: RunConfig, data: Mixture, manifest: CheckpointManifest) -> None:
     """A folder may go on with the mirror's run. Under another name and with other training, it is another run."""
     holder = f"checkpoint.mirror={given.checkpoint.mirror}"
-    check_same_data(shards, manifest, holder)
+    check_same_data(data, manifest, holder)
     _, changes = resumed_config(given, manifest, holder)
     if given.out != manifest.config["out"] and (other := [c for c in changes if c.startswith((*LENGTH, "optim."))]):
         raise UserError(
@@ -75,27 +90,27 @@ def check_takeover(given: RunConfig, shards: ShardSet, manifest: CheckpointManif
         )
 
 
-def schedule_of(config: RunConfig, at: Position, shards: ShardSet) -> Schedule:
-    steps = step_limit(config, shards.train.num_tokens)
+def schedule_of(config: RunConfig, at: Position, data: Mixture) -> Schedule:
+    steps = step_limit(config, data.supply)
     return Schedule(config.optim, steps, config.train.minutes, at.turn, cooling=config.cooldown_from is not None)
 
 
-def is_finished(config: RunConfig, at: Position, shards: ShardSet) -> bool:
-    progress = schedule_of(config, at, shards).progress(at.step, at.budget_seconds)
+def is_finished(config: RunConfig, at: Position, data: Mixture) -> bool:
+    progress = schedule_of(config, at, data).progress(at.step, at.budget_seconds)
     return progress == 1 or at.stale >= (config.eval.patience or float("inf"))
 
 
-def resumed_position(config: RunConfig, checkpoint: Checkpoint, shards: ShardSet) -> Position:
+def resumed_position(config: RunConfig, checkpoint: Checkpoint, data: Mixture) -> Position:
     """The checkpoint's position, under a config that may have changed since."""
     at, before, after = checkpoint.manifest.position, flatten(checkpoint.config.to_dict()), flatten(config.to_dict())
     changed = [key for key in (*LENGTH, *RATE, "cooldown_from") if before[key] != after[key]]
     if changed:
-        if schedule_of(config, at, shards).progress(at.step, at.budget_seconds) == 1:
+        if schedule_of(config, at, data).progress(at.step, at.budget_seconds) == 1:
             raise UserError(
                 f"{checkpoint.folder} is at step {at.step}, which leaves nothing of the run's length. Raise "
                 f"{next(key for key in (*changed, *LENGTH) if key in LENGTH and after[key])}."
             )
-        old = schedule_of(checkpoint.config, at, shards)
+        old = schedule_of(checkpoint.config, at, data)
         rate = 0.0 if old.progress(at.step, at.budget_seconds) == 1 else old.lr(at.step + 1, at.budget_seconds)
         if not rate and "cooldown_from" in changed:
             raise UserError(f"{checkpoint.folder} has cooled down already. Choose an earlier checkpoint.")
@@ -103,16 +118,16 @@ def resumed_position(config: RunConfig, checkpoint: Checkpoint, shards: ShardSet
         at = at.but(turn=Turn(at.step, at.budget_seconds, rate), losses=at.losses if at.suspect_since else [])
     if before["eval.tokens"] != after["eval.tokens"] or "cooldown_from" in changed:
         at = at.but(val_loss=None, best_loss=None, stale=0)
-    return at.but(finished=is_finished(config, at, shards))
+    return at.but(finished=is_finished(config, at, data))
 
 
-def check_same_data(shards: ShardSet, manifest: CheckpointManifest, holder: str) -> None:
+def check_same_data(data: Mixture, manifest: CheckpointManifest, holder: str) -> None:
     for what, ours, theirs in (
-        ("tokenizer", shards.manifest.tokenizer_fingerprint, manifest.tokenizer_fingerprint),
-        ("training text", shards.fingerprint, manifest.data_fingerprint),
+        ("tokenizer", data.tokenizer_fingerprint, manifest.tokenizer_fingerprint),
+        ("training text", data.fingerprint, manifest.data_fingerprint),
     ):
         if ours != theirs:
             raise UserError(
-                f"data.path={shards.folder} has {what} {ours}, but {holder} was trained with {what} "
+                f"{data} has {what} {ours}, but {holder} was trained with {what} "
                 f"{theirs}. Give the run's own shards, or start a new run with another `out`."
             )

@@ -22,7 +22,7 @@ def roll_back(run: Run, at: Position, trouble: str) -> tuple[Position, Checkpoin
     is removed, so a resume replays the same history."""
     limit, ask_mirror = run.world.on_main(lambda: _latest_to_return_to(run, at))
     checkpoint = recover(run.out, run.mirror if ask_mirror else None, at.skips, run.world, up_to=limit)
-    start = resumed_position(run.config, checkpoint, run.shards) if checkpoint else Position()
+    start = resumed_position(run.config, checkpoint, run.data) if checkpoint else Position()
     first, attempts = max(guard.first_suspect_step(at), start.step + 1), guard.attempts(at)
     giving_up = attempts >= run.config.guard.rollbacks
     if checkpoint or not giving_up:

@@ -14,7 +14,7 @@ from llm.checkpoint.manifest import Checkpoint, Position, list_checkpoints
 from llm.checkpoint.mirror import Mirror
 from llm.checkpoint.recover import recover, verify
 from llm.config.schema import RunConfig
-from llm.data.shards import ShardSet
+from llm.data.mixture import Mixture
 from llm.engine import build_engine
 from llm.engine.base import Engine
 from llm.errors import UserError
@@ -38,7 +38,7 @@ HOST = torch.device("cpu")
 class Run:
     config: RunConfig
     world: World
-    shards: ShardSet
+    data: Mixture
     engine: Engine
     start: Position
     origin: Checkpoint | None  # what it starts from
@@ -57,36 +57,36 @@ class Run:
 
 @contextmanager
 def open_run(config: RunConfig, world: World) -> Iterator[Run]:
-    out, shards = Path(config.out), ShardSet(Path(config.data.path))
+    out, data = Path(config.out), Mixture(config.data)
     mirror = Mirror(config.checkpoint.mirror) if config.checkpoint.mirror else None
     is_new = not list_checkpoints(out)
     check_run_folder(out, resuming=not is_new)
     if is_new and not (mirror or config.cooldown_from):
-        plan_here(config, shards, world)  # so that a mistake leaves nothing behind, and waits for no other node
+        plan_here(config, data, world)  # so that a mistake leaves nothing behind, and waits for no other node
     with ExitStack() as stack:
         if world.is_main:
             stack.enter_context(exclusive(out))
         world = world.joined(config.parallel.timeout_minutes)
         check_shared(out, world)
-        history, mirror_answers = world.on_main(lambda: agree_with_mirror(config, shards, mirror))
+        history, mirror_answers = world.on_main(lambda: agree_with_mirror(config, data, mirror))
         origin = recover(out, mirror if mirror_answers else None, history.skips if history else [], world)
         if branching := bool(config.cooldown_from and not origin):
             origin = verify(Checkpoint.find(Path(config.cooldown_from or "")), world)
         changes: list[str] = []
         if origin:
             holder = str(origin.folder if branching else out)
-            check_same_data(shards, origin.manifest, holder)
+            check_same_data(data, origin.manifest, holder)
             config, changes = resumed_config(config, origin.manifest, holder, branching)
-        plan = world.gather(plan_here(config, shards, world))[0]  # a default may rest on a measurement
+        plan = world.gather(plan_here(config, data, world))[0]  # a default may rest on a measurement
         config, device = plan.config, plan.setting.device
-        start = resumed_position(config, origin, shards) if origin else Position()
+        start = resumed_position(config, origin, data) if origin else Position()
         engine = build_engine(config, world, origin)
         history = world.on_main(lambda: open_records(config, history, origin, branching))
         if mirror:
             mirror.run_id = history.id
-        _announce(plan, engine, changes)
+        _announce(plan, data, engine, changes)
         peak = None if device.is_gpu and device.name not in GPUS else device.tflops * 1e12 * world.size
-        run = Run(config, world, shards, engine, start.but(skips=history.skips), origin, history, mirror, peak)
+        run = Run(config, world, data, engine, start.but(skips=history.skips), origin, history, mirror, peak)
         if origin and not (start.finished or start.step >= (config.train.stop_at_step or math.inf)):
             text = f"Cooling down from {origin.folder}" if branching else f"Resuming after step {start.step:,}"
             log.info(text)
@@ -99,9 +99,10 @@ def local_setting(world: World, vocab_size: int, data_tokens: int | None) -> Set
     return Setting(describe_device(world.device), world.size, vocab_size, data_tokens, can_compile)
 
 
-def plan_here(config: RunConfig, shards: ShardSet, world: World) -> Plan:
-    setting = local_setting(world, shards.tokenizer.vocab_size, shards.train.num_tokens)
+def plan_here(config: RunConfig, data: Mixture, world: World) -> Plan:
+    setting = local_setting(world, data.vocab_size, data.supply)
     plan, device = Plan(resolve(config, setting), setting), setting.device
+    data.check_length(plan.config.data.seq_len)
     if plan.config.train.compile and not setting.can_compile:
         raise UserError(f"train.compile=true needs {missing_compiler(world.device)}. Install it, or set it to false.")
     if device.is_gpu and config.data.mask_documents:  # flex attention, which always compiles
@@ -111,8 +112,8 @@ def plan_here(config: RunConfig, shards: ShardSet, world: World) -> Plan:
             raise UserError("data.mask_documents on a GPU needs a model.head_dim of at least 16.")
     if device.is_gpu and config.parallel.offload and plan.config.train.compile and (missing := missing_compiler(HOST)):
         raise UserError(f"train.compile=true with parallel.offload needs {missing}. Install it, or set it to false.")
-    if config.eval.patience and not shards.val.num_tokens:
-        raise UserError(f"eval.patience needs validation text, and {shards.folder} has none.")
+    if config.eval.patience and not data.has_validation:
+        raise UserError(f"eval.patience needs validation text, and {data} has none.")
     if config.parallel.engine != "fsdp" and not find_spec("deepspeed"):
         raise UserError(f"parallel.engine={config.parallel.engine} needs DeepSpeed, which runs on Linux.")
     if not supports(world.device, precision := plan.config.train.precision):
@@ -126,7 +127,7 @@ def plan_here(config: RunConfig, shards: ShardSet, world: World) -> Plan:
     return plan
 
 
-def _announce(plan: Plan, engine: Engine, changes: list[str]) -> None:
+def _announce(plan: Plan, data: Mixture, engine: Engine, changes: list[str]) -> None:
     model, train, setting = plan.config.model, plan.config.train, plan.setting
     log.info(
         f"{total_params(model):,} parameters ({active_params(model):,} active) on {setting.num_ranks} x "
@@ -134,9 +135,13 @@ def _announce(plan: Plan, engine: Engine, changes: list[str]) -> None:
         f"{engine.layout.kernels['attention']} attention, recompute {train.recompute}, "
         f"{'compiled' if train.compile else 'not compiled'}"
     )
+    passes = data.passes(plan.tokens // plan.config.tokens_per_step, train.batch_size, plan.config.data.seq_len)
+    over = ", ".join(
+        f"{count:.3g} passes over {name if passes.keys() - {name} else 'the data'}" for name, count in passes.items()
+    )
     log.info(
         f"{f'{train.minutes:g} minutes: about ' if train.minutes else ''}{plan.tokens:,} tokens in steps of "
-        f"{plan.config.tokens_per_step:,}, which is {plan.tokens / (setting.data_tokens or 1):.3g} passes over the data"
+        f"{plan.config.tokens_per_step:,}, which is {over}"
     )
     for change in changes:
         log.info("Changing %s", change)

@@ -7,7 +7,7 @@ from typing import Any
 
 from llm.config.load import build_config, flatten
 from llm.config.schema import RunConfig
-from llm.data.shards import ShardSet
+from llm.data.mixture import Mixture
 from llm.errors import UserError
 from llm.files import LOCK, STAGING, replace_text
 from llm.parallel.world import World
@@ -25,11 +25,11 @@ TIME_MARGIN = 0.85  # of the hours; the rest is for starting, validating and sav
 
 
 def sweep(config: RunConfig, out: Path, flops: float | None, hours: float | None, world: World) -> list[Path]:
-    shards = ShardSet(Path(config.data.path))
-    if not shards.val.num_tokens:
-        raise UserError(f"A sweep compares validation losses, and {shards.folder} has no validation text.")
+    data = Mixture(config.data)
+    if not data.has_validation:
+        raise UserError(f"A sweep compares validation losses, and {data} has no validation text.")
     world = world.joined(config.parallel.timeout_minutes)
-    ladder = world.on_main(lambda: _ladder(config, shards, out, {"flops": flops, "hours": hours}, world))
+    ladder = world.on_main(lambda: _ladder(config, data, out, {"flops": flops, "hours": hours}, world))
     folders = [out / f"run-{number:02d}" for number in range(1, len(ladder["runs"]) + 1)]
     for folder, own in zip(folders, ladder["runs"], strict=True):
         log.info(
@@ -39,7 +39,7 @@ def sweep(config: RunConfig, out: Path, flops: float | None, hours: float | None
     return folders
 
 
-def _ladder(config: RunConfig, shards: ShardSet, out: Path, budget: dict[str, Any], world: World) -> dict[str, Any]:
+def _ladder(config: RunConfig, data: Mixture, out: Path, budget: dict[str, Any], world: World) -> dict[str, Any]:
     request = json.loads(json.dumps({"config": config.to_dict(), **budget}))
     if (out / LADDER).is_file():
         if (ladder := json.loads((out / LADDER).read_bytes()))["request"] != request:
@@ -47,7 +47,7 @@ def _ladder(config: RunConfig, shards: ShardSet, out: Path, budget: dict[str, An
         return ladder
     if out.is_file() or any(not path.name.startswith((STAGING, LOCK)) for path in out.glob("*")):
         raise UserError(f"{out} already exists and is not an empty folder. Choose another --out.")
-    setting = local_setting(world, shards.tokenizer.vocab_size, shards.train.num_tokens)
+    setting = local_setting(world, data.vocab_size, data.supply)
     whole = Plan(resolve(config, setting), setting)
     settings = {key: value for key, value in flatten(config.to_dict()).items() if not key.startswith(SIZED)}
     # Losses can be compared only at one context length, and on the same validation tokens.

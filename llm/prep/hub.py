@@ -1,0 +1,58 @@
+"""A source of the `datasets` library, streamed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+from llm.errors import UserError
+from llm.prep.inputs import PIECE_BYTES
+from llm.prep.readers import Broken, Share, Text, from_record
+
+PREFIX = "hf:"
+
+
+@dataclass(frozen=True)
+class HubSource:
+    name: str  # hf:NAME[:CONFIG[:SPLIT]]
+    text_field: str
+    num_pieces: int
+    stamp: str  # changes with the data set's files
+
+    @classmethod
+    def find(cls, name: str, text_field: str) -> "HubSource":
+        dataset, stamp = _open(name)
+        return cls(name, text_field, dataset.num_shards, stamp)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def size(self) -> int:
+        """A guess."""
+        return self.num_pieces * PIECE_BYTES
+
+    def read(self, share: Share) -> Iterator[Text | Broken]:
+        dataset = _open(self.name)[0].shard(share.of, share.number)
+        if self.text_field in (dataset.column_names or ()):  # so that no picture or sound is decoded
+            dataset = dataset.select_columns([self.text_field])
+        place, number = f"{self.name}, file {share.number + 1}, record {{}}".format, 0
+        try:
+            for number, record in enumerate(dataset, 1):
+                yield from_record(record, self.text_field, partial(place, number))
+        except Exception as error:  # each of its readers raises kinds of its own
+            raise UserError(f"{place(number + 1)} cannot be read: {error}") from None
+
+
+@cache
+def _open(name: str) -> tuple[Any, str]:
+    import datasets
+
+    datasets.disable_progress_bars()
+    path, config, split, *_ = [*name.removeprefix(PREFIX).split(":", 2), "", ""]
+    try:
+        builder = datasets.load_dataset_builder(path, config or None)
+        return builder.as_streaming_dataset(split or "train"), f"{builder.config_id} {builder.hash}"
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        raise UserError(f"{name} cannot be opened: {cause}. Write it as hf:NAME[:CONFIG[:SPLIT]].") from None
