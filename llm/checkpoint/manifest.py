@@ -121,7 +121,7 @@ class Checkpoint:
             return cls(path)
         problem = "holds no checkpoint" if path.exists() else "does not exist"
         if (path / "config.json").is_file():
-            problem = "is a transformers folder, which only transformers opens"
+            problem = "is a transformers folder, which holds no training state"
         raise UserError(f"{path} {problem}. Give the `out` folder of a training run, or one of its checkpoints.")
 
     def tokenizer(self) -> Tokenizer:

@@ -1,6 +1,7 @@
 """Tensors on disk. Each rank writes its own pieces as safetensors, and any layout can read any part back."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,7 +40,24 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves its files private
 
 
-class TensorReader:
+class Reader(ABC):
+    def read(self, name: str, like: Tensor) -> Tensor:
+        """A whole tensor, into `like`."""
+        self.fill({name: Piece.whole(like)})
+        return like
+
+    @torch.no_grad()
+    def fill(self, pieces: Mapping[str, Piece]) -> None:
+        for name, piece in pieces.items():
+            for offset, box in piece.boxes():
+                self._fill_box(name, piece.shape, offset, box)
+
+    @abstractmethod
+    def _fill_box(self, name: str, shape: tuple[int, ...], offset: tuple[int, ...], box: Tensor) -> None:
+        """`box` starts at `offset` in a tensor of this shape."""
+
+
+class TensorReader(Reader):
     """One group of a checkpoint. A file's checksum is verified before anything is read from it."""
 
     def __init__(self, checkpoint: Checkpoint, group: str) -> None:
@@ -50,23 +68,12 @@ class TensorReader:
             for name in file.boxes if file.group == group else ():
                 self._files[name].append(file)
 
-    def read(self, name: str, like: Tensor) -> Tensor:
-        """A whole tensor, into `like`."""
-        self.fill({name: Piece.whole(like)})
-        return like
-
-    @torch.no_grad()
-    def fill(self, pieces: Mapping[str, Piece]) -> None:
-        for name, piece in pieces.items():
-            for offset, box in piece.boxes():
-                self._fill_box(name, offset, box)
-
-    def _fill_box(self, name: str, offset: tuple[int, ...], box: Tensor) -> None:
+    def _fill_box(self, name: str, shape: tuple[int, ...], offset: tuple[int, ...], box: Tensor) -> None:
         num_filled = 0
         for file in self._files[name]:
-            start, shape = file.boxes[name]
+            start, extent = file.boxes[name]
             low = [max(a, b) for a, b in zip(start, offset, strict=True)]
-            ends = zip(start, shape, offset, box.shape, strict=True)
+            ends = zip(start, extent, offset, box.shape, strict=True)
             sizes = [min(a + m, b + n) - at for (a, m, b, n), at in zip(ends, low, strict=True)]
             if all(size > 0 for size in sizes):
                 with self._open(file) as stored:

@@ -8,7 +8,8 @@ import torch
 from llm.checkpoint.manifest import WEIGHTS, Checkpoint
 from llm.checkpoint.tensors import TensorReader, save_tensors
 from llm.files import new_folder, write_json
-from llm.interop.names import hf_config, hf_name, hf_tensor
+from llm.interop.names import hf_name, hf_tensor
+from llm.interop.settings import hf_config
 from llm.model.decoder import Decoder
 
 FILE_BYTES = 4 << 30

@@ -1,0 +1,157 @@
+"""Any MODEL: a run folder, a checkpoint, or a transformers folder or Hub name.
+
+Opening one reads only its settings and needs no torch. The tokenizer and the weights are read when they are asked for.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llm.checkpoint.manifest import WEIGHTS, Checkpoint, list_checkpoints
+from llm.config.schema import ModelConfig
+from llm.data.tokenizer import Tokenizer
+from llm.errors import Damaged, UserError
+from llm.files import is_hub_name, user_path
+from llm.interop.settings import read_hf_config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from llm.checkpoint.tensors import Reader
+    from llm.parallel.pieces import Piece
+
+CONFIG, GENERATION = "config.json", "generation_config.json"
+WEIGHTS_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_SMALL_FILES = [CONFIG, GENERATION, INDEX, "tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt"]
+
+
+def open_model(name: str | os.PathLike[str]) -> StoredModel:
+    name, path = os.fspath(name), user_path(name)
+    if (path / CONFIG).is_file() and not list_checkpoints(path):
+        return TransformersModel(name, path)
+    if not path.exists() and is_hub_name(name):
+        return HubModel(name)
+    return CheckpointModel(Checkpoint.find(path))
+
+
+class StoredModel(ABC):
+    """Its tensors have our names and shapes, wherever they come from."""
+
+    name: str
+    config: ModelConfig
+    context_length: int
+    checkpoint: Checkpoint | None = None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self._load_tokenizer()
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a generation."""
+        return [self.tokenizer.eos_id]
+
+    def read(self, name: str, like: Tensor) -> Tensor:
+        """A whole tensor, into `like`."""
+        return self._reader.read(name, like)
+
+    def fill(self, pieces: Mapping[str, Piece]) -> None:
+        """Reads only the boxes that the pieces hold."""
+        self._reader.fill(pieces)
+
+    @cached_property
+    def _reader(self) -> Reader:
+        return self._open_weights()
+
+    @abstractmethod
+    def _load_tokenizer(self) -> Tokenizer: ...
+
+    @abstractmethod
+    def _open_weights(self) -> Reader: ...
+
+
+class CheckpointModel(StoredModel):
+    checkpoint: Checkpoint
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.name, self.checkpoint, self.config = str(checkpoint.folder), checkpoint, checkpoint.config.model
+        scaling = self.config.rope_scaling
+        stretched = int(scaling.factor * scaling.original_context) if scaling else 0
+        self.context_length = max(checkpoint.config.data.seq_len, stretched)
+
+    def _load_tokenizer(self) -> Tokenizer:
+        return self.checkpoint.tokenizer()
+
+    def _open_weights(self) -> Reader:
+        from llm.checkpoint.tensors import TensorReader
+
+        return TensorReader(self.checkpoint, WEIGHTS)
+
+
+class TransformersModel(StoredModel):
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        self.fields = self.read_json(CONFIG)
+        self.config, self.context_length = read_hf_config(self.fields, name)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        ids = self.read_json(GENERATION).get("eos_token_id", self.fields.get("eos_token_id"))
+        return [ids] if isinstance(ids, int) else ids or super().stop_ids
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        try:
+            return {**json.loads((self.folder / name).read_bytes())}
+        except FileNotFoundError:
+            return {}
+        except (ValueError, TypeError) as error:
+            raise Damaged(f"{self.folder / name} cannot be read: {error}") from None
+
+    def fetch(self, name: str) -> Path:
+        return self.folder / name
+
+    def _load_tokenizer(self) -> Tokenizer:
+        from llm.prep.encode import find_tokenizer
+
+        if not any(self.folder.glob("tokenizer*")):
+            raise UserError(f"{self.name} holds no tokenizer. Save the model's tokenizer into that folder.")
+        tokenizer = find_tokenizer(str(self.folder))
+        if tokenizer.vocab_size > self.config.vocab_size:
+            raise UserError(
+                f"{self.name} has a tokenizer of {tokenizer.vocab_size:,} ids, but embeds only "
+                f"{self.config.vocab_size:,}. Resize its embeddings in transformers."
+            )
+        return tokenizer
+
+    def _open_weights(self) -> Reader:
+        from llm.interop.hf_weights import TransformersReader
+
+        return TransformersReader(self)
+
+
+class HubModel(TransformersModel):
+    """A file of weights is downloaded when it is first needed, from the revision that the settings came from."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        super().__init__(name, self._download(_SMALL_FILES, None))
+
+    def fetch(self, name: str) -> Path:
+        path = self.folder / name
+        return path if path.is_file() else self._download([name], self.folder.name) / name
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(snapshot_download(self.name, allow_patterns=patterns, revision=revision))
+        except Exception as error:  # it raises its HTTP client's kinds too
+            cause = (str(error).strip() or repr(error)).splitlines()[0]
+            raise UserError(f"{self.name} is not a folder, and the Hugging Face Hub did not give it: {cause}") from None
