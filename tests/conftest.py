@@ -5,6 +5,7 @@ from hypothesis import settings
 from llm.prep.bpe import sample, train_bpe
 from llm.prep.shard import write_shards
 from llm.prep.sources import Corpus
+from llm.prep.token_files import Vocabulary
 from llm.train.loop import train
 from tests.support import CPU, VOCAB, given, prose, write_jsonl
 
@@ -30,6 +31,27 @@ def tokenizer(corpus):
 @pytest.fixture(scope="session")
 def shards(corpus, tokenizer, tmp_path_factory):
     return write_shards(corpus, tokenizer, tmp_path_factory.mktemp("shards"), val=0.1)
+
+
+@pytest.fixture
+def make(tokenizer, tmp_path_factory):
+    """Shards these inputs."""
+
+    def make(*inputs, val=0.0, out=None, separator=None, workers=1, **options):
+        vocabulary = Vocabulary(VOCAB, (tokenizer.bos_id, tokenizer.eos_id), options.pop("id_bytes", None))
+        corpus = Corpus.find(inputs, separator=separator, vocabulary=vocabulary)
+        return write_shards(corpus, tokenizer, out or tmp_path_factory.mktemp("out"), val, workers=workers, **options)
+
+    return make
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Small files are then divided, as large ones are."""
+    for module in ("sources", "parts", "token_files"):
+        monkeypatch.setattr(f"llm.prep.{module}.PIECE_BYTES", 1000)
+    monkeypatch.setattr("llm.prep.token_files.SCAN", 97)
+    monkeypatch.setattr("llm.prep.shard.SHARD_TOKENS", 3000)
 
 
 @pytest.fixture

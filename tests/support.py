@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -159,6 +160,20 @@ def write_jsonl(path, texts):
 
 def stored(shards, split):
     return [shards.tokenizer.decode(ids.tolist()) for ids in shards.splits[split].documents()]
+
+
+def sparse_shards(like, folder, num_tokens):
+    """Full-sized shards of zeros that take no room, with another set's tokenizer."""
+    shutil.copytree(like / "tokenizer", folder / "tokenizer")
+    manifest, size = json.loads((like / "manifest.json").read_text()), 2**28
+    shard = {"tokens": size, "documents": 2**18, "tokens_sha256": "0" * 64, "edges_sha256": "0" * 64}
+    shards = [shard | {"name": f"train-{number:05d}"} for number in range(-(-num_tokens // size))]
+    for entry in shards:
+        for suffix, length in (("tokens", size * np.dtype(manifest["dtype"]).itemsize), ("edges", 8 * 2**18)):
+            with (folder / f"{entry['name']}.{suffix}").open("wb") as file:
+                file.truncate(length)
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"splits": {"train": shards, "val": []}}))
+    return folder
 
 
 def metrics(run):

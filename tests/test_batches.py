@@ -1,11 +1,14 @@
+import resource
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.data.batches import IGNORE, Loader
+from llm.data.mixture import Mixture
 from llm.data.order import window_at
-from tests.support import resolved
+from tests.support import resolved, sparse_shards
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**70), st.integers(0, 10**9))
@@ -26,8 +29,10 @@ def test_the_order_never_changes():
 
 
 def global_batch(shards, step, num_ranks=1, micro=6):
-    config = resolved({"train.micro_batch_size": micro, "data.mask_documents": True})
-    parts = [b for rank in range(num_ranks) for b in Loader(config, rank, num_ranks).train_step(shards.train, step)]
+    config = resolved({"train.micro_batch_size": micro, "data.mask_documents": True, "data.path": str(shards.folder)})
+    parts = [
+        b for rank in range(num_ranks) for b in Loader(config, Mixture(config.data), rank, num_ranks).train_step(step)
+    ]
     return np.stack([np.concatenate(arrays) for arrays in zip(*parts, strict=True)])
 
 
@@ -54,7 +59,20 @@ def test_positions_restart_at_each_document(shards):
 
 @pytest.mark.parametrize("num_ranks", [1, 2, 3])
 def test_validation_covers_each_target_once_in_equal_turns(shards, num_ranks):
-    config = resolved({"eval.tokens": 10**6})
-    ranks = [list(Loader(config, rank, num_ranks).validation(shards.val)) for rank in range(num_ranks)]
+    config = resolved({"eval.tokens": 10**6, "data.path": str(shards.folder)})
+    ranks = [
+        list(Loader(config, Mixture(config.data), rank, num_ranks).validation(shards.val)) for rank in range(num_ranks)
+    ]
     targets = np.concatenate([batch.targets_BT for turn in zip(*ranks, strict=True) for batch in turn])
     assert np.array_equal(targets[targets != IGNORE], shards.val.tokens(1, shards.val.num_tokens))
+
+
+def test_a_trillion_tokens_are_read_with_few_open_files(shards, tmp_path):
+    folder, limits = sparse_shards(shards.folder, tmp_path, 10**12), resource.getrlimit(resource.RLIMIT_NOFILE)
+    config = resolved({"data.path": str(folder), "train.batch_size": 2048, "train.micro_batch_size": 2048})
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        [batch] = Loader(config, data := Mixture(config.data)).train_step(10**7)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert data.supply >= 10**12 and batch.tokens_BT.shape == (2048, 37)

@@ -61,8 +61,8 @@ def test_the_standard_library_is_a_readable_corpus():
     from llm.train.quickstart import standard_library
 
     corpus: Corpus = standard_library()
-    assert "argparse.py" in {path.name for path in corpus.files}
-    assert sum(len(block) for document in corpus.documents() for block in document) > 5_000_000
+    assert "argparse.py" in {source.file.path.name for source in corpus.sources}
+    assert sum(len(block) for piece in corpus.pieces() for document in piece.read() for block in document) > 5_000_000
 
 
 @pytest.mark.parametrize(

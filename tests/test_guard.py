@@ -26,8 +26,8 @@ def sabotage(patch, batches, name, change):
     """The update from each of these batches damages a weight, whenever the run reads it."""
     step, read, marked = Engine.train_step, Loader.train_step, []
 
-    def reading(loader, split, number):
-        micro_batches = read(loader, split, number)
+    def reading(loader, number):
+        micro_batches = read(loader, number)
         marked.extend([micro_batches] * (number in batches))
         return micro_batches
 
@@ -121,8 +121,8 @@ def test_all_ranks_roll_back_together(run, tmp_path, layout):
 def test_hard_data_is_no_spike(run, tmp_path, monkeypatch):
     read, probe, probes = Loader.train_step, Trainer._loss_on, []
 
-    def shuffled(loader, split, number):
-        batches = read(loader, split, number)
+    def shuffled(loader, number):
+        batches = read(loader, number)
         for batch in batches if 60 <= number < 75 else ():
             batch.targets_BT[:, ::3] = batch.targets_BT[::-1, ::3]
         return batches

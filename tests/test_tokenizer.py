@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
-from llm.prep.bpe import EOS, SPECIAL_TOKENS, sample, train_bpe
+from llm.prep.bpe import EOS, MAX_SAMPLE_BYTES, SPECIAL_TOKENS, sample, train_bpe
 from llm.prep.encode import BulkEncoder, find_tokenizer
-from llm.prep.passages import passages
+from llm.prep.passages import Cutting
 from llm.prep.sources import Corpus
 from tests.support import VOCAB, prose
 
@@ -65,11 +65,23 @@ def test_a_tokenizer_that_fastokens_refuses_still_encodes(tokenizer):
     assert BulkEncoder(normalising)(["ﬁn"])[0].tolist() == tokenizer.encode("fin")
 
 
-def test_a_tokenizer_that_may_lose_text_is_refused(tmp_path):
+def test_a_tokenizer_that_loses_text_is_warned_of(tmp_path, caplog):
     tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "</s>": 1}, "a")).save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
-    with pytest.raises(UserError, match="not a byte-level BPE"):
-        find_tokenizer(str(tmp_path))
+    assert find_tokenizer(str(tmp_path)).eos_id == 1 and "does not keep all text" in caplog.text
+
+
+def test_a_tokenizer_in_the_manner_of_sentencepiece_gives_a_long_documents_own_ids(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
+    backend.train_from_iterator([prose(0, 100).replace("\n", " "), "\n"], tokenizers.trainers.BpeTrainer(vocab_size=80))
+    backend.add_special_tokens(["</s>"])
+    spaced, text = Tokenizer(backend, "</s>"), prose(0, 100)
+    parts = list(Cutting(0, 30).passages([text]))
+    ids, lengths = BulkEncoder(spaced)(parts, ["", *(part[-2:] for part in parts[:-1])])
+    assert len(lengths) > 5 and ids.tolist() == spaced.encode(text)
+    assert spaced.token_bytes[ids].sum() == 1 + len(text)  # with the space that it puts first
 
 
 def test_the_sample_is_capped_and_draws_on_every_file(tmp_path):
@@ -79,18 +91,19 @@ def test_the_sample_is_capped_and_draws_on_every_file(tmp_path):
     text = "".join(sample(Corpus.find([str(tmp_path)]), 100_000))
     assert 99_000 < len(text.encode()) <= 100_000
     assert set(letters) <= set(text)
+    assert MAX_SAMPLE_BYTES < 2**31
 
 
 @pytest.mark.parametrize("size", [0, 264, 10**9])
-def test_an_impossible_size_is_refused(corpus, size):
+def test_an_impossible_size_is_refused(size):
     with pytest.raises(UserError, match="--vocab-size"):
-        train_bpe(corpus, size)
+        train_bpe(["text"], size)
 
 
 @given(st.lists(st.sampled_from(["the", " river", "\n", "\n\n", ".", " ", "It's", "12", "/", "世"]), max_size=150))
 def test_passages_keep_the_text_and_its_ids(tokenizer, words):
     text = "".join(f"{word} the " if i % 4 == 0 else word for i, word in enumerate(words))
-    parts = list(passages([text], 0, 16))
+    parts = list(Cutting(0, 16).passages([text]))
     assert "".join(parts) == text
     assert [index for part in parts for index in tokenizer.encode(part)] == tokenizer.encode(text)
-    assert list(passages((text[i : i + 7] for i in range(0, len(text), 7)), 0, 16)) == parts
+    assert list(Cutting(0, 16).passages(text[i : i + 7] for i in range(0, len(text), 7))) == parts

@@ -205,11 +205,10 @@ def _json_array(file: File, field: str) -> Iterator[Text | Broken]:
     import ijson
 
     number = 0
-    with file.open() as stream:
-        # The parser takes no byte-order mark.
-        marked = codecs.EncodedFile(stream, "utf-8", "utf-8-sig")
+    with file.open() as head, file.open() as stream:
+        stream.read(3 * (head.read(3) == codecs.BOM_UTF8))
         try:
-            for number, record in enumerate(ijson.items(marked, "item", use_float=True), 1):
+            for number, record in enumerate(ijson.items(stream, "item", use_float=True), 1):
                 yield from_record(record, field, partial(_at, file, "record", number))
         except (ijson.JSONError, UnicodeError) as error:
             cause = "not UTF-8 text" if isinstance(error, UnicodeError) else str(error).splitlines()[0].rstrip(".")

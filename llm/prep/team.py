@@ -10,6 +10,7 @@ import hashlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 from llm.errors import UserError
 
 THREAD_VARIABLES = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
+START = "fork" if sys.platform == "linux" else "spawn"  # a fork need not import or load the tokenizer again
 
 _workshop: Any = None  # of a worker process
 
@@ -46,7 +48,7 @@ class Team(ExitStack):
         self._pool: ProcessPoolExecutor | None = None
         os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
         if processes > 1:
-            self._pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start, (workshop,))
+            self._pool = ProcessPoolExecutor(processes, multiprocessing.get_context(START), _start, (workshop,))
             self.callback(self._pool.shutdown, cancel_futures=True)
 
     def do(self, chores: list[Chore], on_done: Callable[[Chore], None] = lambda chore: None) -> None:
