@@ -3,7 +3,7 @@
 import math
 from functools import lru_cache
 
-from llm.config.schema import AUTO, DataConfig, ModelConfig, OptimConfig, RunConfig, TrainConfig
+from llm.config.schema import AUTO, DataConfig, ModelConfig, OptimConfig, RunConfig, TrainConfig, VisionConfig
 from llm.errors import UserError
 
 LENGTH_KEYS = ("train.steps", "train.tokens", "train.minutes")
@@ -33,6 +33,8 @@ def check_model(model: ModelConfig) -> None:
         raise UserError("model.rope_scaling.low_freq_factor must not exceed model.rope_scaling.high_freq_factor.")
     if model.num_experts:
         _check_experts(model)
+    if model.vision:
+        _check_vision(model.vision)
 
 
 def _check_experts(model: ModelConfig) -> None:
@@ -49,6 +51,26 @@ def _check_experts(model: ModelConfig) -> None:
                 f"{key}={width} is not a multiple of {WIDTH_MULTIPLE}, which the expert matmuls need. "
                 f"Use {width + -width % WIDTH_MULTIPLE}."
             )
+
+
+def vision_head_counts(dim: int) -> list[int]:
+    """A head turns pairs of channels, half of them by the row and half by the column, so it holds fours."""
+    if dim % 4:
+        raise UserError(f"model.vision.dim={dim} is not a multiple of 4, which 2-D RoPE needs. Use {dim + -dim % 4}.")
+    return divisors(dim // 4)
+
+
+def _check_vision(vision: VisionConfig) -> None:
+    if vision.num_heads not in (fits := vision_head_counts(vision.dim)):
+        raise UserError(
+            f"model.vision.num_heads={vision.num_heads} does not cut model.vision.dim={vision.dim} into heads of a "
+            f"multiple of 4 channels. Choose one of {fits[:12]}."
+        )
+    if vision.tile_size % (pair := 2 * vision.patch_size):
+        raise UserError(
+            f"model.vision.tile_size={vision.tile_size} must hold an even number of patches of "
+            f"model.vision.patch_size={vision.patch_size}. Use {vision.tile_size + -vision.tile_size % pair}."
+        )
 
 
 def check_data(data: DataConfig) -> None:

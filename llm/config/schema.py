@@ -85,6 +85,35 @@ class RopeScaling(Section):
     """The context length before scaling."""
 
 
+class VisionConfig(Section):
+    dim: Count
+    """Width of the image encoder. A model without `model.vision` reads only text."""
+    num_layers: Count
+    """Number of its blocks."""
+    num_heads: Count = AUTO
+    """Its attention heads. Auto: as near to 64 channels each as the width allows."""
+    adapter_dim: Count = AUTO
+    """Width of the adapter between encoder and decoder. Auto: `model.dim`, at most 4096."""
+    tile_size: Count = 336
+    """Images are cut into square tiles of this many pixels a side, and each is encoded on its own."""
+    patch_size: Count = 14
+    """Pixels along a patch's side. Each square of 2 x 2 patches becomes one token."""
+    max_tiles: Annotated[Count, Field(le=1024)] = 16
+    """The most tiles in an image; a larger one is shrunk. An image of several also gets a thumbnail tile."""
+    rope_theta: Positive = 10_000.0
+    """Base of the encoder's RoPE frequencies."""
+    frozen: bool = False
+    """Keep the encoder's weights as they are. The adapter and the projector still learn."""
+
+    @property
+    def patches_per_side(self) -> int:
+        return self.tile_size // self.patch_size
+
+    @property
+    def tokens_per_tile(self) -> int:
+        return self.patches_per_side**2 // 4
+
+
 class ModelConfig(Section):
     dim: Count
     """Width of the residual stream."""
@@ -126,6 +155,8 @@ class ModelConfig(Section):
     """Use the embedding as the output head."""
     vocab_size: Count = AUTO
     """Auto: the size of the shards' tokenizer. A larger value adds rows that are never generated."""
+    vision: VisionConfig | None = None
+    """An encoder that turns images into tokens among the text."""
 
     def is_moe(self, layer: int) -> bool:
         return self.num_experts > 0 and (layer + 1) % self.moe_every == 0

@@ -26,7 +26,8 @@ def initial_std(name: str, config: ModelConfig, fan_in: int) -> float:
     if role == "head":
         return HEAD_SCALE * fan_in**-0.5
     if name.removesuffix(".weight").endswith(("output", "down")):
-        return BRANCH_SCALE * (fan_in * config.num_layers) ** -0.5
+        stack = config.vision if config.vision and name.startswith("vision.") else config
+        return BRANCH_SCALE * (fan_in * stack.num_layers) ** -0.5
     return fan_in**-0.5
 
 
@@ -34,8 +35,10 @@ def initial_std(name: str, config: ModelConfig, fan_in: int) -> float:
 def initialize(name: str, fan_in: int, offset: Sequence[int], local: Tensor, config: ModelConfig, seed: int) -> None:
     """Fill the part that starts at `offset` of a parameter whose rows are `fan_in` wide."""
     if role_of(name, config.tie_embeddings) == "gain":
-        local.fill_(1)
+        local.fill_(0 if name.endswith(".bias") else 1)
         return
+    if local.ndim == 1:
+        local, offset = local[None], (0, *offset)
     *stack, num_rows, width = local.shape
     first, std = offset[-2], initial_std(name, config, fan_in)
     for index in product(*map(range, stack)):

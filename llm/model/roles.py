@@ -2,12 +2,18 @@
 
 from typing import Literal
 
+from llm.config.schema import ModelConfig
+
 Role = Literal["embedding", "head", "gain", "router", "matrix", "expert"]
 
 
 def layer_of(name: str) -> int:
-    """For a parameter inside a block."""
-    return int(name.split(".")[1])
+    """The number of a parameter's block, in the decoder or in the image encoder. Outside the blocks it is 0."""
+    return int(name.partition("layers.")[2].partition(".")[0] or 0)
+
+
+def is_frozen(name: str, config: ModelConfig) -> bool:
+    return config.vision is not None and config.vision.frozen and name.startswith("vision.encoder.")
 
 
 def role_of(name: str, tied: bool) -> Role:
@@ -15,7 +21,9 @@ def role_of(name: str, tied: bool) -> Role:
         return "head" if tied else "embedding"  # as a head, it must give small logits
     if name == "head.weight":
         return "head"
-    if name.endswith("norm.weight"):
+    if name.endswith("_embedding"):  # the image encoder's class token and positions
+        return "embedding"
+    if name.endswith(("norm.weight", ".bias")):
         return "gain"
     if ".experts." in name:
         return "expert"

@@ -9,11 +9,11 @@ def muon_iterations(short_side: int) -> int:
 
 
 def total_params(model: ModelConfig) -> int:
-    return _params(model, model.num_experts)
+    return _params(model, model.num_experts) + vision_params(model)
 
 
 def active_params(model: ModelConfig) -> int:
-    """Those that one token meets, counting the embedding and the head in full."""
+    """Those that one token of text meets, counting the embedding and the head in full."""
     return _params(model, model.top_k)
 
 
@@ -34,6 +34,29 @@ def attention_flops(model: ModelConfig, seq_len: int) -> int:
     whole = model.num_layers // model.nope_every if model.nope_every else 0
     keys = whole * seq_len + (model.num_layers - whole) * min(model.attention_chunk or seq_len, seq_len)
     return 12 * model.num_heads * model.head_dim * keys
+
+
+def vision_params(model: ModelConfig) -> int:
+    """Of the image encoder, the adapter and the projector."""
+    return encoder_params(model) + _adapter_params(model)
+
+
+def encoder_params(model: ModelConfig) -> int:
+    """Those that `model.vision.frozen` holds still."""
+    if not (vision := model.vision):
+        return 0
+    outer_rows = 3 * vision.patch_size**2 + vision.patches_per_side**2 + 6  # with the class token and two norms
+    return vision.dim * (outer_rows + vision.num_layers * (12 * vision.dim + 13))
+
+
+def vision_flops_per_tile(model: ModelConfig) -> int:
+    """Of training, counted like `flops_per_token`. A frozen encoder only runs forward, which is a third."""
+    if not (vision := model.vision):
+        return 0
+    patches = vision.patches_per_side**2
+    blocks = vision.num_layers * (patches + 1) * (12 * vision.dim + 2 * (patches + 1))
+    encoder = vision.dim * (3 * vision.tile_size**2 + blocks)
+    return (2 if vision.frozen else 6) * encoder + 6 * vision.tokens_per_tile * _adapter_params(model)
 
 
 def expert_params(model: ModelConfig) -> int:
@@ -73,6 +96,12 @@ def layer_params(model: ModelConfig, layer: int) -> tuple[int, int]:
 
 def _params(model: ModelConfig, routed: int) -> int:
     return embedding_params(model) + (2 * model.num_layers + 1) * model.dim + _block_matrices(model, routed)
+
+
+def _adapter_params(model: ModelConfig) -> int:
+    """With the projector."""
+    vision = model.vision
+    return vision.adapter_dim * (4 * vision.dim + vision.adapter_dim + model.dim) if vision else 0
 
 
 def _block_matrices(model: ModelConfig, routed: int) -> int:

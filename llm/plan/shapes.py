@@ -1,6 +1,6 @@
 """Filling in a model's shape from its width."""
 
-from llm.config.rules import check_model, divisors
+from llm.config.rules import check_model, divisors, vision_head_counts
 from llm.config.schema import AUTO, ModelConfig
 from llm.errors import UserError
 
@@ -24,6 +24,9 @@ def resolve_model(model: ModelConfig, vocab_size: int) -> ModelConfig:
         vocab_size=vocab_size,
     )
     model = model.fill(expert_dim=_round_up(max(1, model.ffn_dim // (model.top_k + 1)), unit))
+    if vision := model.vision:
+        heads = min(vision_head_counts(vision.dim), key=lambda count: abs(vision.dim // count - 64))
+        model = model.model_copy(update={"vision": vision.fill(num_heads=heads, adapter_dim=min(model.dim, 4096))})
     check_model(model)
     return model
 
