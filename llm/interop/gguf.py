@@ -48,7 +48,7 @@ def export_gguf(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     writer = gguf.GGUFWriter(None, architecture(config, stored.context_length))
     writer.add_file_type(_TYPES[dtype][1])
     _add_settings(writer, stored)
-    add_tokenizer(writer, stored.tokenizer)
+    add_tokenizer(writer, stored.tokenizer, stored.stop_ids)
     # The header lists every tensor, so a first pass takes their shapes without reading them.
     for name, tensor in _tensors(stored, dtype, read=False):
         writer.add_tensor_info(name, tensor.shape, None, tensor.nbytes, raw_dtype=_TYPES[tensor.dtype][0])

@@ -30,7 +30,7 @@ _SPLITS = {
 }
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
+def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, stop_ids: list[int]) -> None:
     spec = json.loads(tokenizer.backend.to_str())
     writer.add_tokenizer_model("gpt2")  # any byte-level BPE
     writer.add_tokenizer_pre(_split_name(spec))
@@ -49,6 +49,9 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     writer.add_add_bos_token(bool(opening))
     writer.add_bos_token_id(opening[0] if opening else tokenizer.eos_id)
     writer.add_eos_token_id(tokenizer.eos_id)
+    other_stops = [index for index in stop_ids if index != tokenizer.eos_id]
+    for add, index in zip((writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False):
+        add(index)
     if tokenizer.pad_id is not None:
         writer.add_pad_token_id(tokenizer.pad_id)
 
