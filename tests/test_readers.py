@@ -58,7 +58,7 @@ def frames(data, codec):
         ("array.json", BOM + b"\r\n" + ARRAY.replace(b"\n", b"\r\n")),
         ("array.json.zst", frames(ARRAY, "zstd")),
         ("a.csv", BOM + table(",")),
-        ("excel.CSV", table(";")),
+        ("excel.CSV", table(";").replace(b"id;text", b"ID;Text")),
         ("a.tsv.gz", gzip.compress(table("\t"))),
         ("a.PARQUET", columns(pq.ParquetWriter)),
         ("stream.arrow", columns(pa.ipc.new_stream)),

@@ -17,12 +17,12 @@ MEASURED_DOCUMENTS, SAMPLES, SAMPLE_TOKENS = 100_000, 3, 24
 
 
 def command(
-    path: Annotated[Path, typer.Argument(help="Shards, a run folder or a checkpoint.")],
+    path: Annotated[Path, typer.Argument(help="Shards, a run, a checkpoint or a transformers folder.")],
     verify: Annotated[bool, typer.Option("--verify", help="Check every file against its checksum.")] = False,
     documents: Annotated[bool, typer.Option("--documents", help="Print each document as a JSON line.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Describe shards, a run or a checkpoint."""
+    """Describe shards, a run, a checkpoint or a transformers model."""
     from llm.checkpoint.manifest import FOLDER, WEIGHTS
     from llm.data.shards import ShardSet
     from llm.files import MANIFEST
@@ -35,6 +35,11 @@ def command(
         if documents:
             raise UserError(f"--documents needs shards, and {path} is a run or a checkpoint.")
         show(_describe_checkpoint(path, verify), as_json)
+        return
+    if (path / "config.json").is_file():
+        if documents or verify:
+            raise UserError(f"{path} is a transformers folder, which has no documents or checksums.")
+        show(_describe_transformers(path), as_json)
         return
     if documents and as_json:
         raise UserError("--documents prints many JSON lines, and --json one object. Keep one.")
@@ -61,8 +66,8 @@ def describe_shards(shards: ShardSet) -> dict[str, Any]:
         "read": shards.manifest.read,
         "skipped": shards.manifest.skipped,
         "divided": shards.manifest.divided or None,
-        "vocab_size": shards.tokenizer.vocab_size,
-        "tokenizer_fingerprint": shards.tokenizer.fingerprint,
+        "vocab_size": shards.manifest.vocab_size,
+        "tokenizer_fingerprint": shards.manifest.tokenizer_fingerprint,
     }
 
 
@@ -76,6 +81,20 @@ def _lengths_and_samples(shards: ShardSet) -> tuple[dict[str, int], list[str]]:
     shown = spans[np.unique(np.arange(SAMPLES) * count // SAMPLES)].tolist()
     samples = [shards.tokenizer.decode(train.tokens(a, min(b, a + SAMPLE_TOKENS)).tolist()) for a, b in shown]
     return dict(zip(QUANTILES, lengths, strict=True)), samples
+
+
+def _describe_transformers(path: Path) -> dict[str, Any]:
+    from llm.interop.stored import open_model
+    from llm.plan.counts import active_params, total_params
+
+    stored = open_model(path)
+    return {
+        "total_params": total_params(stored.config),
+        "active_params": active_params(stored.config),
+        "context_length": stored.context_length,
+        "model": stored.config.to_dict(),
+        "tokenizer_fingerprint": stored.tokenizer.fingerprint,
+    }
 
 
 def _describe_checkpoint(path: Path, verify: bool) -> dict[str, Any]:

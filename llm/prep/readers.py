@@ -224,11 +224,13 @@ def _table(file: File, field: str) -> Iterator[Text | Broken]:
         if _first_bad(head) is not None:
             raise UserError(f"{file}, line {number}: not UTF-8 text. Save the file as UTF-8.")
         delimiter = max("\t,;" if file.kind == ".tsv" else ",;\t", key=re.sub('".*?"', "", head).count)
-        names = [name.strip() for name in next(csv.reader([head], delimiter=delimiter))]
+        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in head}
+        names = [name.strip() for name in next(csv.reader([head], **dialect))]
+        names = names if field in names else [field if name.lower() == field.lower() else name for name in names]
         if names.count(field) != 1:
             problem = f"two columns are named `{field}`. Rename one" if field in names else _no_field(field, names)
             raise UserError(f"{file}, line {number}: {problem}.")
-        rows, column = csv.reader(stream, delimiter=delimiter, strict=True), names.index(field)
+        rows, column = csv.reader(stream, strict=True, **dialect), names.index(field)
         while True:
             place = partial(_at, file, "line", number + rows.line_num + 1)
             try:

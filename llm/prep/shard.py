@@ -32,6 +32,7 @@ from llm.prep.team import Chore, Team, own_cores
 
 VAL_FRACTION = 0.01
 SHARD_TOKENS = 1 << 28
+MIN_SHARDS = 8  # so that workers can share the assembly of a small corpus too
 REQUEST = ".llm-request"  # a digest of the inputs and options that the folder's shards come from
 
 
@@ -198,11 +199,11 @@ def _placed(own_val: list[Task], tasks: list[Task], folder: Path) -> list[Placed
 
 def _groups(placed: list[Placed]) -> list[list[Placed]]:
     groups: list[list[Placed]] = []
-    room = 0
+    room, total = 0, sum(entry.part.tokens for entry in placed)
     for entry in placed:
         if room <= 0:
             groups.append([])
-            room = SHARD_TOKENS
+            room = min(SHARD_TOKENS, max(total // MIN_SHARDS, SHARD_TOKENS >> 6))
         groups[-1].append(entry)
         room -= entry.part.tokens
     return groups
