@@ -29,17 +29,17 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Check the installation, or a config before money is spent on it."""
-    from llm.config.load import load_config
+    from llm.train.init_from import load_run
 
     if config is None:
         if gpus is not None or gpu:
             raise UserError("A dry run needs a CONFIG, such as `llm check llama4-scout --gpus 512`.")
         _check_installation(as_json)
     elif gpus is None and gpu is None:
-        _preflight(load_config(config, overrides or []), as_json)
+        _preflight(load_run(config, overrides or []), as_json)
     else:
         one_process("check --gpus")
-        settings = load_config(config, overrides or [], {"out": "runs/checked", "data.path": "shards"})
+        settings = load_run(config, overrides or [], {"out": "runs/checked", "data.path": "shards"})
         _dry_run(settings, gpu or "h100", 1 if gpus is None else gpus, as_json)
 
 

@@ -1,27 +1,34 @@
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from llm.cli.common import Json, Model, one_process, show
+from llm.errors import UserError
 
 
 def command(
     model: Model,
-    out: Annotated[Path, typer.Option(help="A new folder.")],
-    format: Annotated[Literal["hf"], typer.Option(help="transformers' Llama4ForCausalLM.")] = "hf",
+    out: Annotated[Path, typer.Option(help="A new folder, or for GGUF a new file.")],
+    format: Annotated[
+        Literal["hf", "gguf", "onnx"], typer.Option(help="For transformers, llama.cpp or onnxruntime.")
+    ] = "hf",
     dtype: Annotated[Literal["fp32", "bf16"], typer.Option(help="Of the weights; fp32 is exact.")] = "fp32",
     as_json: Json = False,
 ) -> None:
-    """Write a model as a transformers folder."""
-    from llm.checkpoint.manifest import Checkpoint
+    """Write a model for transformers, llama.cpp or onnxruntime."""
     from llm.files import user_path
+    from llm.interop.stored import open_model
 
     one_process("export")
-    checkpoint = Checkpoint.find(user_path(model))
+    if format != "hf" and not find_spec(format):
+        raise UserError(f"--format {format} needs the {format} extra. In the checkout, run: pip install '.[{format}]'")
+    stored, out = open_model(model), user_path(out)
 
-    from llm.interop.hf import export_hf
     from llm.parallel.world import DTYPES
 
-    export_hf(checkpoint, out, DTYPES[dtype])
-    show({"out": str(out), "format": format, "dtype": dtype, "step": checkpoint.manifest.position.step}, as_json)
+    getattr(import_module(f"llm.interop.{format}"), f"export_{format}")(stored, out, DTYPES[dtype])
+    step = stored.checkpoint.manifest.position.step if stored.checkpoint else None
+    show({"out": str(out), "format": format, "dtype": dtype, "step": step}, as_json)

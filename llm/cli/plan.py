@@ -42,10 +42,10 @@ def command(
 ) -> None:
     """Size a model to a budget, or cost a model."""
     from llm.cli.target import find_device, planned_setting
-    from llm.config.load import load_config
     from llm.plan.cost import config_for, cost_model
     from llm.plan.law_file import read_law
     from llm.plan.size import Budget, rank_plans
+    from llm.train.init_from import load_run
 
     is_model = bool(config or params or tokens)
     if sum(map(bool, (config, params or tokens, hours and not is_model, dollars, flops))) != 1:
@@ -67,7 +67,7 @@ def command(
     device = replace(device, dollars_per_hour=price or device.dollars_per_hour)
     base = {"out": f"runs/{write.stem if write else 'planned'}", "data.path": str(data or "shards")}
     overrides = [*(overrides or []), *([f"data.path={data}"] if data else [])]
-    given = load_config(config, overrides, base) if config else None
+    given = load_run(config, overrides, base) if config else None
     setting = planned_setting(given, data, device, 1 if gpus is None else gpus)
     setting = replace(setting, law=read_law(law)) if law else setting
     if dense and setting.law.num_experts:

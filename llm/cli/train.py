@@ -11,10 +11,10 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Train a model. The same command resumes it."""
-    from llm.config.load import load_config
     from llm.data.mixture import Mixture
+    from llm.train.init_from import load_run
 
-    settings = load_config(config, overrides or [])
+    settings = load_run(config, overrides or [])
     Mixture(settings.data)  # a wrong path need not wait for torch to load
 
     from llm.parallel.world import World

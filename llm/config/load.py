@@ -18,7 +18,7 @@ _HERE = Path(__file__).parent
 # A wheel carries the presets inside the package; a checkout has them at its root.
 PRESETS = _HERE / "presets" if (_HERE / "presets").is_dir() else _HERE.parents[1] / "configs"
 DATA_KEYS = ("data.path", "data.sources")
-PATH_KEYS = ("out", "data.path", "cooldown_from", "checkpoint.mirror")
+PATH_KEYS = ("out", "data.path", "init_from", "cooldown_from", "checkpoint.mirror")
 
 
 def preset_names() -> list[str]:
@@ -26,7 +26,14 @@ def preset_names() -> list[str]:
 
 
 def load_config(source: str, overrides: Sequence[str] = (), defaults: Mapping[str, Any] | None = None) -> RunConfig:
+    return build_config(load_settings(source, overrides, defaults))
+
+
+def load_settings(source: str, overrides: Sequence[str], defaults: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Under dotted keys, and not yet validated."""
     settings, given = _read(source), dict(map(_parse_override, overrides))
+    if given.get("init_from") and _is_preset(source):  # a given model replaces a preset's
+        settings = {key: value for key, value in settings.items() if not key.startswith("model.")}
     if any(given.get(key) for key in DATA_KEYS):  # new data replaces the file's, in either form
         settings = {key: value for key, value in settings.items() if key not in DATA_KEYS}
     unwanted = DATA_KEYS if (settings | given).get("data.sources") else ()
@@ -35,7 +42,7 @@ def load_config(source: str, overrides: Sequence[str] = (), defaults: Mapping[st
         settings = {key: value for key, value in settings.items() if key not in LENGTH_KEYS}
     for key, value in given.items():
         settings = merge(settings, {key: value})
-    return build_config(settings)
+    return settings
 
 
 def merge(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,10 +110,12 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _is_preset(source: str) -> bool:
+    return source in preset_names() and not Path(source).is_file()
+
+
 def _read(source: str) -> dict[str, Any]:
-    path = Path(source)
-    if source in preset_names() and not path.is_file():
-        path = PRESETS / f"{source}.yaml"
+    path = PRESETS / f"{source}.yaml" if _is_preset(source) else Path(source)
     if not path.exists() or path.is_dir():
         raise UserError(f"{source} is neither a config file nor a preset ({', '.join(preset_names())}).")
     return read_settings(path, "out: runs/demo")
@@ -152,6 +161,4 @@ def _explain(error: ErrorDetails) -> str:
         return f"{key} is not a setting. " + (f"Did you mean {close[0]}?" if close else "See docs/config.md.")
     if error["type"] == "model_type":
         return f"{key}={value}: {key} is a section; give the settings under it."
-    if key in known and (known[key].description or "").startswith("Only "):
-        return f"{key}={value}: {known[key].description}"
     return f"{key}={value}: {error['msg'].removeprefix('Value error, ')}."

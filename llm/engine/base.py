@@ -20,6 +20,7 @@ from llm.config.schema import RunConfig
 from llm.data.batches import IGNORE, Batch
 from llm.engine.scaling import LossScale
 from llm.engine.stage import Stage, Tally
+from llm.interop.stored import StoredModel
 from llm.kernels import fp8
 from llm.kernels.attention import CORES, choose_attention
 from llm.kernels.experts import Dispatcher, grouped
@@ -35,6 +36,7 @@ from llm.parallel.world import DTYPES, World
 from llm.plan.memory import loss_chunk_tokens
 
 Inputs = dict[str, Tensor]  # a micro-batch on the device
+Start = Checkpoint | StoredModel | None  # a whole state, or before the first step: given weights, or random ones
 
 
 class Details(NamedTuple):
@@ -57,7 +59,7 @@ class StepResult(NamedTuple):
 class Engine(ABC):
     """Every rank makes the same calls with the batches that its loader gives it, and gets the same results."""
 
-    def __init__(self, config: RunConfig, world: World, checkpoint: Checkpoint | None = None) -> None:
+    def __init__(self, config: RunConfig, world: World, start: Start = None) -> None:
         self.config, self.world, self.grid = config, world, Grid.of(config, world.size)
         self.dtype = DTYPES[config.train.precision]
         self._attention = choose_attention(world.kind, self.dtype, config.data.seq_len)
@@ -83,7 +85,7 @@ class Engine(ABC):
                 "softmax": self._softmax,
             },
         )
-        self.load(checkpoint)
+        self.load(start)
 
     def train_step(self, micro_batches: Sequence[Batch], lr: float, detailed: bool = False) -> StepResult:
         """One update, from the gradient of the summed loss over the step's global count of targets."""
@@ -125,15 +127,12 @@ class Engine(ABC):
             self._logits = None
         return self.world.sum(logits).cpu() / self.grid.data
 
-    def load(self, checkpoint: Checkpoint | None) -> None:
-        """None is the state before the first step."""
-        if checkpoint:
+    def load(self, start: Start) -> None:
+        if isinstance(start, Checkpoint):
             for group, pieces in self.state().items():
-                TensorReader(checkpoint, group).fill(pieces)
+                TensorReader(start, group).fill(pieces)
         else:
-            for name, piece in self.weights.pieces().items():
-                for offset, box in piece.boxes():
-                    initialize(name, piece.shape[-1], offset, box, self.config.model, self.config.seed)
+            (start.fill if start else self._draw)(self.weights.pieces())
             for piece in self.state()["optimizer"].values():
                 piece.local.zero_()
             self.loads_LE.fill_(1 / max(self.config.model.num_experts, 1))
@@ -157,6 +156,11 @@ class Engine(ABC):
     @abstractmethod
     def _evaluate(self, inputs: Iterable[Inputs]) -> None:
         """The forward passes alone."""
+
+    def _draw(self, pieces: Mapping[str, Piece]) -> None:
+        for name, piece in pieces.items():
+            for offset, box in piece.boxes():
+                initialize(name, piece.shape[-1], offset, box, self.config.model, self.config.seed)
 
     def _stage(
         self, layers: range | None = None, dispatch: Dispatcher = grouped, part: VocabPart | None = None

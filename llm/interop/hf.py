@@ -1,52 +1,70 @@
-"""Export to a transformers folder, a few gigabytes at a time."""
+"""Export to a transformers folder, one file of weights at a time."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
 
 import torch
+from tokenizers.processors import TemplateProcessing
 
-from llm.checkpoint.manifest import WEIGHTS, Checkpoint
-from llm.checkpoint.tensors import TensorReader, save_tensors
+from llm.checkpoint.tensors import save_tensors
+from llm.data.tokenizer import Tokenizer
+from llm.errors import UserError
 from llm.files import new_folder, write_json
-from llm.interop.names import hf_name, hf_tensor
+from llm.interop.card import model_card
+from llm.interop.names import Naming
 from llm.interop.settings import hf_config
+from llm.interop.stored import CONFIG, GENERATION, INDEX, WEIGHTS_FILE, StoredModel
 from llm.model.decoder import Decoder
 
-FILE_BYTES = 4 << 30
+FILE_BYTES = 1 << 30
 
 
-def export_hf(checkpoint: Checkpoint, out: Path, dtype: torch.dtype, file_bytes: int = FILE_BYTES) -> None:
-    model, tokenizer = checkpoint.config.model, checkpoint.tokenizer()
-    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.pad_id}
-    context_length = checkpoint.config.data.seq_len
-    if model.rope_scaling:
-        context_length = max(context_length, int(model.rope_scaling.factor * model.rope_scaling.original_context))
-    with new_folder(out, last="config.json") as folder:
-        _write_weights(checkpoint, folder, dtype, file_bytes)
-        tokenizer.save(folder)
-        spare_ids = list(range(tokenizer.vocab_size, model.vocab_size))  # rows that no text decodes from
-        write_json(folder / "generation_config.json", ids | ({"suppress_tokens": spare_ids} if spare_ids else {}))
-        type_name = {"dtype": str(dtype).removeprefix("torch.")}
-        write_json(folder / "config.json", hf_config(model, context_length) | ids | type_name)
+def export_hf(stored: StoredModel, out: Path, dtype: torch.dtype, file_bytes: int = FILE_BYTES) -> None:
+    if stored.config.vision:
+        raise UserError(f"{stored.name} has model.vision, which this export cannot hold.")
+    tokenizer, stops = stored.tokenizer, stored.stop_ids
+    eos = stops if len(stops) > 1 else stops[0]
+    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": eos, "pad_token_id": tokenizer.pad_id}
+    fields = hf_config(stored.config, stored.context_length) | ids | {"dtype": str(dtype).removeprefix("torch.")}
+    spare_ids = list(range(tokenizer.vocab_size, stored.config.vocab_size))  # rows that no text decodes from
+    with new_folder(out, last=CONFIG) as folder:
+        _write_weights(stored, Naming(fields["model_type"], stored.config.head_dim), folder, dtype, file_bytes)
+        (_as_in_shards(tokenizer) if stored.checkpoint else tokenizer).save(folder)
+        (folder / "README.md").write_text(model_card(stored, fields), encoding="utf-8")
+        write_json(folder / GENERATION, ids | ({"suppress_tokens": spare_ids} if spare_ids else {}))
+        write_json(folder / CONFIG, fields)
 
 
-def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
-    config, reader = checkpoint.config.model, TensorReader(checkpoint, WEIGHTS)
+def _as_in_shards(tokenizer: Tokenizer) -> Tokenizer:
+    """One that opens a text as training did, whatever its makers put around it."""
+    if tokenizer.backend.encode("").ids == tokenizer.opening:
+        return tokenizer
+    tokenizer = deepcopy(tokenizer)
+    bos = [{"id": "bos", "ids": [i], "tokens": [tokenizer.backend.id_to_token(i)]} for i in tokenizer.opening]
+    lead = "bos " * len(bos)
+    tokenizer.backend.post_processor = TemplateProcessing(f"{lead}$A", f"{lead}$A {lead}$B", bos)
+    return tokenizer
+
+
+def _write_weights(stored: StoredModel, naming: Naming, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
     with torch.device("meta"):
-        params = dict(Decoder(config).to(dtype).named_parameters())
+        params = dict(Decoder(stored.config).to(dtype).named_parameters())
+
+    def read(name: str) -> torch.Tensor:
+        """Straight into their layout, so that a layer's experts are never held twice."""
+        room = torch.empty(naming.turned(name, params[name]).shape, dtype=dtype)
+        return naming.theirs(name, stored.read(name, naming.turned(name, room)))
+
     groups = list(_group_by_size(params, file_bytes))
     weight_map: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
-        file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"
-        tensors = {}
-        for name in names:
-            ours = reader.read(name, torch.empty(params[name].shape, dtype=dtype))
-            tensors[hf_name(name)] = hf_tensor(name, ours, config).contiguous()
-        save_tensors(tensors, folder / file)
-        weight_map |= dict.fromkeys(tensors, file)
+        file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else WEIGHTS_FILE
+        save_tensors({naming.name(name): read(name) for name in names}, folder / file)
+        weight_map |= dict.fromkeys(map(naming.name, names), file)
     if len(groups) > 1:
         metadata = {"total_size": sum(param.nbytes for param in params.values())}
-        write_json(folder / "model.safetensors.index.json", {"metadata": metadata, "weight_map": weight_map})
+        write_json(folder / INDEX, {"metadata": metadata, "weight_map": weight_map})
 
 
 def _group_by_size(tensors: dict[str, torch.nn.Parameter], limit: int) -> Iterator[list[str]]:

@@ -175,6 +175,7 @@ def _read_layers(fields: dict[str, Any]) -> dict[str, Any]:
         settings |= {"moe_every": min(moe_layers) + 1}
     if uses_rope := (fields.get("no_rope_layers") or [])[:num_layers]:
         settings["nope_every"] = 0 if all(uses_rope) else uses_rope.index(0) + 1
-    if (kinds := fields.get("layer_types")) and "chunked_attention" not in kinds:
+    kinds = fields.get("layer_types")
+    if settings["attention_chunk"] == _NO_CHUNKS or (kinds and "chunked_attention" not in kinds):
         settings["attention_chunk"] = None
     return settings | ({} if fields["attn_temperature_tuning"] else {"temperature_scale": 0})

@@ -140,8 +140,11 @@ class HubModel(TransformersModel):
     """A file of weights is downloaded when it is first needed, from the revision that the settings came from."""
 
     def __init__(self, name: str) -> None:
+        from huggingface_hub.utils import disable_progress_bars
+
         self.name = name
-        super().__init__(name, self._download(_SMALL_FILES, None))
+        with disable_progress_bars():
+            super().__init__(name, self._download(_SMALL_FILES, None))
 
     def fetch(self, name: str) -> Path:
         path = self.folder / name

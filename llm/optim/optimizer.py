@@ -40,6 +40,9 @@ class Optimizer:
         names = sorted(pieces, key=lambda name: -math.prod(pieces[name].shape))
         self._roles = {name: role_of(name, config.model.tie_embeddings) for name in names}
         self._muon = {n for n in names if config.optim.name == "muon" and self._roles[n] in ("matrix", "expert")}
+        self._factors = dict(ADAMW_LR_FACTORS[config.optim.name])
+        if config.init_from:  # another model's embedding is seldom of unit scale
+            self._factors["embedding"] = self._factors["head"]
         self._home = pieces[names[0]].local.device  # the host, with offloading
         self.count = torch.zeros((), dtype=torch.int64)  # of the updates so far
         self.state: dict[str, Piece] = {}
@@ -55,7 +58,7 @@ class Optimizer:
         first, second = (1 / (1 - beta**count) for beta in updates.BETAS)
         adam_numbers = {
             role: self._numbers(self._kept(lr, role), lr * factor * first, grad_scale, second)
-            for role, factor in ADAMW_LR_FACTORS[self._optim.name].items()
+            for role, factor in self._factors.items()
         }
         due = []
         for name, role in self._roles.items():

@@ -16,6 +16,7 @@ from llm.plan.speed import tokens_per_second
 
 TOKENS_PER_PARAM = 20
 MAX_PASSES = 4  # up to here, a repeated token is worth almost a new one
+PRETRAINED_LR = 0.03  # of the rate for random weights, which would undo what a model has learnt
 # Each expert sees few of a step's tokens, yet costs Muon as much as a dense layer. So experts wait their turn, until
 # they take this share of a step's FLOPs.
 EXPERT_MUON_SHARE, MAX_EXPERT_EVERY = 0.05, 8
@@ -125,6 +126,7 @@ def _resolve_optimizer(config: RunConfig, steps: int) -> RunConfig:
     """docs/recipe.md has the sweeps behind these numbers, and says which are extrapolated."""
     model, muon = config.model, config.optim.name == "muon"
     lr = (0.18 if muon else 0.075) * model.dim**-0.5 * min(1, (1500 / steps) ** 0.25)
+    lr *= PRETRAINED_LR if config.init_from else 1
     # Over the run, decay shrinks a weight by about e to this power: longer runs have more to forget.
     forgetting = 0.6 * math.sqrt(steps * config.tokens_per_step / active_params(model))
     muon_share = expert_muon_flops(model) / (config.tokens_per_step * flops_per_token(model, config.data.seq_len))
@@ -133,8 +135,8 @@ def _resolve_optimizer(config: RunConfig, steps: int) -> RunConfig:
         config,
         "optim",
         lr=_round(lr),
-        weight_decay=_round(min(forgetting / (lr * steps), 0.3)),
-        warmup_steps=min(steps // (50 if muon else 10), 2000),
+        weight_decay=_round(min(forgetting / (lr * steps), 0.1 if config.init_from else 0.3)),
+        warmup_steps=min(steps // (50 if muon and not config.init_from else 10), 2000),
         decay_fraction=1.0 if config.optim.schedule == "cosine" else 0.5,
         expert_every=max(1, expert_every),
         balance_weight=0.01,

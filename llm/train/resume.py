@@ -9,6 +9,7 @@ from llm.data.order import batch_number
 from llm.errors import UserError
 from llm.optim.schedule import Schedule, Turn
 from llm.plan.recipe import step_limit
+from llm.train.init_from import stands_for
 
 # These change neither the model, the data nor the schedule.
 CHANGEABLE = (
@@ -46,6 +47,8 @@ def resumed_config(
         chosen = dict.fromkeys(LENGTH_KEYS) | chosen
     else:
         chosen = {key: value for key, value in chosen.items() if key not in LENGTH_KEYS}
+    if stands_for(given.init_from, saved["init_from"]) or (given.cooldown_from and not given.init_from):
+        del chosen["init_from"]
     _check_same_past(given, manifest, holder)
     if given.optim.schedule == "cosine":
         chosen.setdefault("optim.decay_fraction", 1.0)

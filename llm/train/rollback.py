@@ -10,6 +10,7 @@ from llm.checkpoint.retention import remove_after
 from llm.data.order import batch_number
 from llm.errors import UserError
 from llm.train import guard
+from llm.train.init_from import initial_model
 from llm.train.records import Event, wind_back
 from llm.train.resume import resumed_position
 from llm.train.setup import Run
@@ -38,7 +39,7 @@ def roll_back(run: Run, at: Position, trouble: str) -> tuple[Position, Checkpoin
             "Run the same command with a lower optim.lr."
         )
     log.warning(f"{trouble}. Rolling back to step {start.step}, to skip the batches of steps {first} to {at.step}.")
-    run.engine.load(checkpoint)
+    run.engine.load(checkpoint or initial_model(run.config, run.data))
     run.world.on_main(lambda: wind_back(run.out, start.step))
     return start.but(skips=run.history.skips, seconds=at.seconds, budget_seconds=at.budget_seconds), checkpoint
 
@@ -52,4 +53,15 @@ def _latest_to_return_to(run: Run, at: Position) -> tuple[int, bool]:
                 there = filter(None, run.mirror.readable().values())
                 manifests += [manifest for manifest in there if not manifest.position.undone_by(at.skips)]
     oldest = min(manifests, key=lambda manifest: manifest.position.step, default=None)
-    return trusted if oldest is None or oldest.first else max(trusted, oldest.position.step), ask_mirror
+    if oldest is None or oldest.position.step <= trusted or (oldest.first and _start_is_there(run)):
+        return trusted, ask_mirror
+    return oldest.position.step, ask_mirror
+
+
+def _start_is_there(run: Run) -> bool:
+    """The model that the run began from may be gone by now."""
+    try:
+        initial_model(run.config, run.data)
+    except UserError:
+        return False
+    return True

@@ -26,6 +26,7 @@ from llm.plan.forecast import Plan
 from llm.plan.hardware import GPUS
 from llm.plan.recipe import Setting, resolve
 from llm.train.folder import agree_with_mirror, check_shared, open_records
+from llm.train.init_from import initial_model, pinned
 from llm.train.records import Event, History, check_run_folder
 from llm.train.resume import check_same_data, resumed_config, resumed_position
 
@@ -62,7 +63,9 @@ def open_run(config: RunConfig, world: World) -> Iterator[Run]:
     is_new = not list_checkpoints(out)
     check_run_folder(out, resuming=not is_new)
     if is_new and not (mirror or config.cooldown_from):
-        plan_here(config, data, world)  # so that a mistake leaves nothing behind, and waits for no other node
+        plan_here(
+            pinned(config, data), data, world
+        )  # so that a mistake leaves nothing behind, and waits for no other node
     with ExitStack() as stack:
         if world.is_main:
             stack.enter_context(exclusive(out))
@@ -77,16 +80,20 @@ def open_run(config: RunConfig, world: World) -> Iterator[Run]:
             holder = str(origin.folder if branching else out)
             check_same_data(data, origin.manifest, holder)
             config, changes = resumed_config(config, origin.manifest, holder, branching)
+        else:
+            config = pinned(config, data)
         plan = world.gather(plan_here(config, data, world))[0]  # a default may rest on a measurement
         config, device = plan.config, plan.setting.device
         start = resumed_position(config, origin, data) if origin else Position()
-        engine = build_engine(config, world, origin)
+        engine = build_engine(config, world, origin or initial_model(config, data))
         history = world.on_main(lambda: open_records(config, history, origin, branching))
         if mirror:
             mirror.run_id = history.id
         _announce(plan, data, engine, changes)
         peak = None if device.is_gpu and device.name not in GPUS else device.tflops * 1e12 * world.size
         run = Run(config, world, data, engine, start.but(skips=history.skips), origin, history, mirror, peak)
+        if config.init_from and not origin:
+            log.info("Starting from the weights of %s", config.init_from)
         if origin and not (start.finished or start.step >= (config.train.stop_at_step or math.inf)):
             text = f"Cooling down from {origin.folder}" if branching else f"Resuming after step {start.step:,}"
             log.info(text)

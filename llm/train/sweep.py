@@ -25,6 +25,8 @@ TIME_MARGIN = 0.85  # of the hours; the rest is for starting, validating and sav
 
 
 def sweep(config: RunConfig, out: Path, flops: float | None, hours: float | None, world: World) -> list[Path]:
+    if config.init_from:
+        raise UserError("A sweep trains models of other sizes from random weights. Remove init_from.")
     data = Mixture(config.data)
     if not data.has_validation:
         raise UserError(f"A sweep compares validation losses, and {data} has no validation text.")
