@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llm.config.schema import ModelConfig, VisionConfig
+from llm.kernels.attention import choose_attention
 from llm.model.rope import rotate
 
 
@@ -20,7 +21,11 @@ class VisionAttention(nn.Module):
     def forward(self, x_NTD: Tensor, rotation: Tensor) -> Tensor:
         q, k, v = (linear(x_NTD).unflatten(-1, (-1, self.head_dim)) for linear in (self.query, self.key, self.value))
         q, k, v = (x.transpose(1, 2) for x in (rotate(q, rotation), rotate(k, rotation), v))
-        return self.output(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        if choose_attention(q.device.type, q.dtype, q.shape[2]) == "blocked":  # where matmuls beat the fused kernel
+            out_NHTC = ((q * self.head_dim**-0.5) @ k.mT).softmax(-1) @ v
+        else:
+            out_NHTC = F.scaled_dot_product_attention(q, k, v)
+        return self.output(out_NHTC.transpose(1, 2).flatten(2))
 
 
 class VisionBlock(nn.Module):
