@@ -46,17 +46,21 @@ _NAMES = {
 def export_gguf(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     config = stored.config
     writer = gguf.GGUFWriter(None, architecture(config, stored.context_length))
+    if writer.arch == "llama4" and config.num_layers < NOPE_EVERY:
+        # llama.cpp aborts without a NoPE layer. Layers of zeros, which add nothing to the residual stream, supply one.
+        num_experts = config.num_experts if config.moe_layers else 0
+        config = config.model_copy(update={"num_layers": NOPE_EVERY, "num_experts": num_experts})
     writer.add_file_type(_TYPES[dtype][1])
-    _add_settings(writer, stored)
+    _add_settings(writer, stored, config)
     add_tokenizer(writer, stored.tokenizer, stored.stop_ids)
     # The header lists every tensor, so a first pass takes their shapes without reading them.
-    for name, tensor in _tensors(stored, dtype, read=False):
+    for name, tensor in _tensors(stored, config, dtype, read=False):
         writer.add_tensor_info(name, tensor.shape, None, tensor.nbytes, raw_dtype=_TYPES[tensor.dtype][0])
     with _new_file(out) as path, closing(writer):
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for _, tensor in _tensors(stored, dtype, read=True):
+        for _, tensor in _tensors(stored, config, dtype, read=True):
             writer.write_tensor_data(tensor.contiguous().view(torch.uint8).numpy())
 
 
@@ -95,8 +99,7 @@ def architecture(config: ModelConfig, context_length: int) -> str:
     return "llama4"
 
 
-def _add_settings(writer: gguf.GGUFWriter, stored: StoredModel) -> None:
-    config = stored.config
+def _add_settings(writer: gguf.GGUFWriter, stored: StoredModel, config: ModelConfig) -> None:
     writer.add_context_length(stored.context_length)
     writer.add_vocab_size(stored.tokenizer.vocab_size)
     writer.add_embedding_length(config.dim)
@@ -119,18 +122,19 @@ def _add_settings(writer: gguf.GGUFWriter, stored: StoredModel) -> None:
         writer.add_expert_feed_forward_length(config.expert_dim)
 
 
-def _tensors(stored: StoredModel, dtype: torch.dtype, read: bool) -> Iterator[tuple[str, Tensor]]:
-    config, cpu = stored.config, torch.device("cpu")
+def _tensors(stored: StoredModel, config: ModelConfig, dtype: torch.dtype, read: bool) -> Iterator[tuple[str, Tensor]]:
+    cpu = torch.device("cpu")
     if config.rope_scaling:  # as a divisor for each frequency
         plain = config.model_copy(update={"rope_scaling": None})
         yield "rope_freqs.weight", rope.frequencies(plain, cpu) / rope.frequencies(config, cpu)
     with torch.device("meta"):
-        shapes = Decoder(config).state_dict()
+        shapes, real = Decoder(config).state_dict(), Decoder(stored.config).state_dict()
     for name, tensor in shapes.items():
         if tensor.ndim > 1 and ".router." not in name:  # llama.cpp takes gains and routers in FP32
             tensor = tensor.to(dtype)
         if read:
-            tensor = stored.read(name, torch.empty_like(tensor, device=cpu))
+            tensor = torch.empty_like(tensor, device=cpu)
+            tensor = stored.read(name, tensor) if name in real else tensor.zero_()
         prefix, part = "", name.removesuffix(".weight")
         if name.startswith("layers."):
             _, layer, part = part.split(".", 2)
