@@ -5,17 +5,16 @@ import warnings
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from onnxscript import ir, optimizer
+from onnxscript import opset18 as op
 from torch import Tensor, nn
 
 from llm.files import new_folder
 from llm.interop.stored import StoredModel
-from llm.kernels.experts import Routing, Shared
+from llm.kernels.experts import Routing, Shared, run_experts, scored_rows, sum_choices
 from llm.model.decoder import Decoder, Kernels
 
 MODEL_FILE, WEIGHTS_FILE = "model.onnx", "model.onnx.data"
-OPSET = 18
 
 
 def export_onnx(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
@@ -28,15 +27,23 @@ def export_onnx(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
         ir.save(model, folder / MODEL_FILE, external_data=WEIGHTS_FILE)
 
 
-def _expert_by_expert(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, shared: Shared) -> Tensor:
-    """ONNX has no grouped matmul, but lets shapes depend on the data. So each expert takes just its own tokens."""
-    y_ND = shared(x_ND)
-    for expert in range(len(gate_up)):
-        tokens, choices = (routing.experts_NK == expert).nonzero(as_tuple=True)
-        rows = x_ND.index_select(0, tokens) * routing.scores_NK[tokens, choices][:, None]
-        gate, up = (rows @ gate_up[expert].T).chunk(2, dim=-1)
-        y_ND = y_ND.index_add(0, tokens, (F.silu(gate) * up) @ down[expert].T)
-    return y_ND
+def _dispatch(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, shared: Shared) -> Tensor:
+    """The grouped dispatcher without its padding, which ONNX does not need."""
+    order = routing.experts_NK.flatten().argsort()
+    rows = run_experts(scored_rows(x_ND, routing)[order], gate_up, down, routing.counts_E.cumsum(0))
+    return shared(x_ND) + sum_choices(rows[order.argsort()], routing)
+
+
+def _grouped_linear(rows: ir.Value, weight: ir.Value, ends_E: ir.Value) -> ir.Value:
+    """ONNX has no grouped matmul, but its shapes may depend on the data. So each expert takes just its own rows."""
+    start = first_axis = op.Constant(value_ints=[0])
+    products = []
+    for expert in range(weight.shape[0]):
+        end = op.Gather(ends_E, op.Constant(value_ints=[expert]))
+        matrix = op.Gather(weight, op.Constant(value_int=expert))
+        products.append(op.Gemm(op.Slice(rows, start, end, first_axis), matrix, transB=1))
+        start = end
+    return op.Concat(*products, axis=0)
 
 
 class _Logits(nn.Module):
@@ -44,7 +51,7 @@ class _Logits(nn.Module):
 
     def __init__(self, stored: StoredModel) -> None:
         super().__init__()
-        self.decoder = Decoder(stored.config, Kernels(dispatch=_expert_by_expert))
+        self.decoder = Decoder(stored.config, Kernels(dispatch=_dispatch))
         self.vocab_size = stored.tokenizer.vocab_size
 
     def forward(self, input_ids: Tensor) -> Tensor:
@@ -63,7 +70,13 @@ def _trace(stored: StoredModel) -> ir.Model:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         traced = torch.export.export(module, (example,), dynamic_shapes=sizes, strict=False)
         program = torch.onnx.export(
-            traced, output_names=["logits"], dynamic_shapes=sizes, opset_version=OPSET, optimize=False, verbose=False
+            traced,
+            output_names=["logits"],
+            dynamic_shapes=sizes,
+            opset_version=op.version,
+            custom_translation_table={torch.ops.llm.grouped_linear.default: _grouped_linear},
+            optimize=False,
+            verbose=False,
         )
     assert program is not None
     for name, _ in module.named_parameters():
