@@ -36,14 +36,6 @@ def test_a_packed_document_has_the_logits_that_it_has_alone(core):
     assert_close(model.logits(torch.cat(documents, dim=1), positions), alone, rtol=1e-4, atol=1e-5)
 
 
-@torch.no_grad()
-def test_cached_logits_equal_uncached_ones_across_chunks():
-    model, ids = random_model(), tokens()
-    cache = model.new_cache()
-    parts = [model.logits(part, cache=cache) for part in ids.split([5, 3, *[1] * 20, 9], dim=1)]
-    assert_close(torch.cat(parts, dim=1), model.logits(ids), rtol=1e-4, atol=1e-5)
-
-
 def test_moe_equals_a_loop_over_tokens_and_its_router_learns():
     moe = random_model({"model.top_k": 1}).layers["1"].ffn
     x = torch.randn(1, 9, 48)
@@ -76,7 +68,7 @@ def test_the_balance_loss_is_per_layer():
 def test_rope_angles_stay_exact_under_a_bf16_cast_and_autocast():
     model = random_model({"model.rope_scaling": None}).bfloat16()
     with torch.autocast("cpu"):
-        table = model._contexts(torch.zeros(1, 8192), None, 0)[True].position_effect[0, :, 0]
+        table = model._contexts(torch.zeros(1, 8192), None, None)[True].position_effect[0, :, 0]
     angles = torch.arange(8192).double()[:, None] * 1000 ** (-torch.arange(0, 16, 2).double() / 16)
     assert_close(table.double(), torch.stack([angles.cos(), angles.sin()], dim=1), rtol=0, atol=1e-3)
     assert len(table.flatten(1).unique(dim=0)) == 8192

@@ -104,14 +104,33 @@ class Tokenizer:
         return self.backend.decode(ids, skip_special_tokens=True)
 
     def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """Decode as ids arrive, holding back a character until all of its bytes are in."""
-        pending: list[int] = []
-        for index in ids:
-            pending.append(index)
-            if not (text := self.decode(pending)).endswith("\N{REPLACEMENT CHARACTER}"):
-                yield text
-                pending = []
-        yield self.decode(pending)
+        stream = TextStream(self)
+        yield from map(stream.add, ids)
+        yield stream.flush()
+
+
+class TextStream:
+    """Decodes ids as they arrive, holding back a character until all of its bytes are in."""
+
+    def __init__(self, tokenizer: Tokenizer, continues: bool = False) -> None:
+        self._tokenizer, self._continues = tokenizer, continues
+        self._pending: list[int] = []
+        # SentencePiece drops the space that opens a text, so ids that continue one are decoded behind a letter.
+        self._lead = tokenizer.encode("a")
+
+    def add(self, *ids: int) -> str:
+        self._pending += ids
+        text = self._text()
+        return self.flush() if text and not text.endswith("\N{REPLACEMENT CHARACTER}") else ""
+
+    def flush(self) -> str:
+        text = self._text()
+        self._pending, self._continues = [], True
+        return text
+
+    def _text(self) -> str:
+        lead, decode = self._lead if self._continues else [], self._tokenizer.decode
+        return decode(lead + self._pending)[len(decode(lead)) :]
 
 
 def _rules(node: Any) -> Iterator[Any]:

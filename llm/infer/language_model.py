@@ -1,54 +1,101 @@
 """A trained model with its tokenizer: what `llm.load` returns."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import fields
 from os import PathLike
-from typing import Any, overload
+from typing import Any, NamedTuple, Self, overload
 
 import torch
 from torch import Tensor
 
-from llm.checkpoint.manifest import WEIGHTS, Checkpoint
-from llm.checkpoint.tensors import TensorReader
-from llm.data.tokenizer import Tokenizer
+from llm.data.tokenizer import TextStream, Tokenizer
 from llm.errors import UserError
-from llm.files import user_path
-from llm.infer.decode import decode
+from llm.infer.decode import Decoding
+from llm.infer.frozen import FrozenDecoder
 from llm.infer.sampling import Sampling
+from llm.infer.session import COMPILE_AFTER_STEPS, Compiler, Session
+from llm.interop.stored import open_model
+from llm.kernels.matrices import Blocked, Int4, Int8, Matrix
 from llm.model.decoder import Decoder
-from llm.parallel.device import supports
+from llm.parallel.device import missing_compiler, supports
 from llm.parallel.world import DTYPES
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
+QUANTIZED: dict[str, type[Matrix]] = {"int8": Int8, "int4": Int4}
+
+
+class Token(NamedTuple):
+    prompt: int  # which one it continues
+    id: int | None  # None for the text that was held back until the end
+    text: str  # what has become certain with it
+
+
 class LanguageModel:
-    model: Decoder
-    tokenizer: Tokenizer
+    def __init__(
+        self,
+        model: Decoder,
+        tokenizer: Tokenizer,
+        context_length: int | None = None,
+        stop_ids: Collection[int] | None = None,
+        imported: bool = False,
+        compile_after_steps: int | None = None,
+    ) -> None:
+        self.model, self.tokenizer, self.context_length = model, tokenizer, context_length
+        self.stop_ids, self.device = stop_ids or [tokenizer.eos_id], model.norm.weight.device
+        self._imported, self._compiler = imported, Compiler(model, compile_after_steps)
 
     @classmethod
-    def load(cls, path: str | PathLike[str], dtype: str | None = None, device: str | None = None) -> "LanguageModel":
-        place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if place.type == "cuda" and not torch.cuda.is_available():
-            raise UserError(f"There is no GPU for device {device}. Leave the device out to use the CPU.")
+    def load(
+        cls,
+        name: str | PathLike[str],
+        dtype: str | None = None,
+        device: str | None = None,
+        quantize: str | None = None,
+        compile: bool | None = None,
+    ) -> Self:
+        place = _device(device)
+        if quantize not in (None, *QUANTIZED):
+            raise UserError(f"quantize is {quantize}; it must be int8 or int4.")
+        if quantize == "int4" and not (place.type in ("cpu", "cuda") and supports(place, "bf16")):
+            raise UserError("int4 needs a CPU, or an NVIDIA GPU from Ampere on. Use int8.")
         if dtype is None:
-            dtype = "bf16" if place.type == "cuda" and supports(place, "bf16") else "fp32"
+            dtype = "bf16" if (quantize or place.type == "cuda") and supports(place, "bf16") else "fp32"
         if dtype not in ("fp32", "bf16"):
             raise UserError(f"dtype is {dtype}; it must be fp32 or bf16.")
-        checkpoint = Checkpoint.find(user_path(path))
-        tokenizer, reader = checkpoint.tokenizer(), TensorReader(checkpoint, WEIGHTS)
-        with torch.device("meta"):
-            model = Decoder(checkpoint.config.model).requires_grad_(False)
-        weights = {
-            name: reader.read(name, torch.empty(param.shape, dtype=DTYPES[dtype], device=place))
-            for name, param in model.named_parameters()
-        }
-        model.load_state_dict(weights, assign=True)
-        return cls(model, tokenizer)
+        if (missing := missing_compiler(place)) and compile:
+            raise UserError(f"Compiling needs {missing}. Install it, or do not ask to compile.")
+        like = torch.empty(0, dtype=DTYPES[dtype], device=place)
+        kind = (
+            QUANTIZED[quantize]
+            if quantize
+            else Blocked
+            if Blocked.serves(place, like.dtype) and not compile
+            else Matrix
+        )
+        never = compile is False or missing or kind is Blocked
+        stored = open_model(name)
+        tokenizer = stored.tokenizer
+        model = FrozenDecoder(stored.config, stored.read, like, kind, quantized=bool(quantize))
+        after_steps = 0 if compile else None if never else COMPILE_AFTER_STEPS
+        return cls(model, tokenizer, stored.context_length, stored.stop_ids, stored.checkpoint is None, after_steps)
+
+    def encode(self, prompt: str) -> list[int]:
+        """A prompt's ids, opened as this model's documents were. An imported tokenizer knows that itself."""
+        try:
+            prompt.encode()
+        except (UnicodeEncodeError, AttributeError):
+            raise UserError("A prompt must be valid UTF-8 text.") from None
+        if not self._imported or not prompt:
+            return self.tokenizer.encode_prompt(prompt)
+        ids = self.tokenizer.backend.encode(prompt).ids
+        return (ids[:-1] if ids[-1:] == [self.tokenizer.eos_id] else ids) or self.tokenizer.encode_prompt("")
 
     @torch.no_grad()
     def logits(self, input_ids: Any) -> Tensor:
         """[B, T] ids to [B, T, V] logits. Each row is one document."""
-        ids = torch.as_tensor(input_ids, device=self.model.head_weight.device)
+        ids = torch.as_tensor(input_ids, device=self.device)
         vocab_size = self.model.config.vocab_size
         if ids.ndim != 2 or not ids.numel() or ids.is_floating_point():
             raise UserError(f"input_ids must be integers of shape [batch, time], not {ids.dtype} {list(ids.shape)}.")
@@ -57,28 +104,82 @@ class LanguageModel:
         return self.model.logits(ids)
 
     @overload
-    def generate(self, prompt: str, **sampling: Any) -> str: ...
+    def generate(self, prompt: str, **options: Any) -> str: ...
     @overload
-    def generate(self, prompt: Sequence[str], **sampling: Any) -> list[str]: ...
-    def generate(self, prompt: str | Sequence[str], **sampling: Any) -> str | list[str]:
-        """The new text for a prompt, or for each of a list. Takes max_tokens, temperature, top_k, top_p and seed."""
+    def generate(self, prompt: Sequence[str], **options: Any) -> list[str]: ...
+    def generate(self, prompt: str | Sequence[str], **options: Any) -> str | list[str]:
+        """The new text for a prompt, or for each of a list. The options are the fields of `Sampling`."""
         if isinstance(prompt, str):
-            return self.generate([prompt], **sampling)[0]
-        steps = list(self._decode(prompt, sampling)) if prompt else []
-        rows = ([index for step in steps if (index := step[row]) is not None] for row in range(len(prompt)))
-        return [self.tokenizer.decode(ids) for ids in rows]
+            return self.generate([prompt], **options)[0]
+        texts = [""] * len(prompt)
+        for token in self.tokens(prompt, **options):
+            texts[token.prompt] += token.text
+        return texts
 
-    def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
+    def stream(self, prompt: str, **options: Any) -> Iterator[str]:
         """The same text as `generate`, piece by piece."""
-        return self.tokenizer.decode_stream(self.stream_ids(prompt, **sampling))
+        return (token.text for token in self.tokens([prompt], **options) if token.text)
 
-    def stream_ids(self, prompt: str, **sampling: Any) -> Iterator[int]:
-        return (index for (index,) in self._decode([prompt], sampling) if index is not None)
+    def stream_ids(self, prompt: str, **options: Any) -> Iterator[int]:
+        return (token.id for token in self.tokens([prompt], **options) if token.id is not None)
 
-    def _decode(self, prompts: Sequence[str], sampling: dict[str, Any]) -> Iterator[list[int | None]]:
-        try:
-            "".join(prompts).encode()
-        except UnicodeEncodeError:
-            raise UserError("The prompt is not valid UTF-8 text.") from None
-        encoded = [self.tokenizer.encode_prompt(prompt) for prompt in prompts]
-        return decode(self.model, self.tokenizer, encoded, Sampling(**sampling))
+    def tokens(self, prompts: Sequence[str], **options: Any) -> Iterator[Token]:
+        """The new tokens of all prompts, as they are chosen."""
+        known = [field.name for field in fields(Sampling)]
+        if unknown := options.keys() - set(known):
+            raise UserError(f"There is no option {min(unknown)}. The options are {', '.join(known)}.")
+        sampling, encoded = Sampling(**options), [self.encode(prompt) for prompt in prompts]
+        if not (encoded and sampling.max_tokens):
+            return iter([])
+        return self._tokens(encoded, [bool(prompt) for prompt in prompts], sampling)
+
+    def _tokens(self, prompts: list[list[int]], continues: list[bool], sampling: Sampling) -> Iterator[Token]:
+        def stops(ids: list[int]) -> bool:
+            text = TextStream(self.tokenizer, continues=True).add(*ids) if sampling.stops else ""
+            return any(stop in text for stop in sampling.stops)
+
+        session = Session(self.model, len(prompts) * sampling.beams, self._compiler)
+        decoding = Decoding(session, sampling, self.tokenizer.vocab_size, self.stop_ids)
+        texts = [_Text(TextStream(self.tokenizer, flag), sampling.stops) for flag in continues]
+        live, lengths = set(range(len(prompts))), list(map(len, prompts))
+        limit = self.context_length
+        for row, index in decoding.sample(prompts, live) if sampling.beams == 1 else decoding.search(prompts, stops):
+            if limit and lengths[row] > limit:
+                log.warning(
+                    "The text has passed the model's context of %s tokens; quality falls from here.", f"{limit:,}"
+                )
+                limit = None
+            lengths[row] += 1
+            if not texts[row].stopped:
+                yield Token(row, index, texts[row].add(index))
+            if texts[row].stopped:
+                live.discard(row)
+        yield from (Token(row, None, text.add(None)) for row, text in enumerate(texts) if not text.stopped)
+
+
+class _Text:
+    """Ends before the first stop string, and holds back whatever may yet become one."""
+
+    def __init__(self, stream: TextStream, stops: list[str]) -> None:
+        self._stream, self._stops, self._held, self.stopped = stream, stops, "", False
+
+    def add(self, index: int | None) -> str:
+        """None is the end."""
+        text = self._held + (self._stream.flush() if index is None else self._stream.add(index))
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            self.stopped = True
+            return text[: min(found)]
+        begun = [n for stop in self._stops for n in range(len(stop)) if index is not None and text.endswith(stop[:n])]
+        certain = len(text) - max(begun, default=0)
+        self._held = text[certain:]
+        return text[:certain]
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        raise UserError(f"device is {name}; it must be cpu, cuda or cuda:N.") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(f"There is no GPU for device {name}. Leave the device out to use what there is.")
+    return device

@@ -31,17 +31,17 @@ class Reach(NamedTuple):
 AttentionCore = Callable[[Tensor, Tensor, Tensor, Reach], Tensor]
 
 
-def make_reach(chunk: int | None, positions_BT: Tensor | None, offset: int = 0, flex: bool = False) -> Reach:
-    """The reach of tokens at these positions in their documents, standing in the columns from `offset` on."""
+def make_reach(chunk: int | None, positions_BT: Tensor | None, flex: bool = False) -> Reach:
+    """The reach of tokens at these positions in their documents."""
     if positions_BT is None:
         return Reach(chunk)
-    columns_T = torch.arange(offset, offset + positions_BT.shape[1], device=positions_BT.device)
+    columns_T = torch.arange(positions_BT.shape[1], device=positions_BT.device)
     first_key_BT = (columns_T - (positions_BT % chunk if chunk else positions_BT)).int()
     return Reach(None, first_key_BT, _block_mask(first_key_BT) if flex else None)
 
 
 def reference(q_BTHC: Tensor, k_BSGC: Tensor, v_BSGC: Tensor, reach: Reach) -> Tensor:
-    """Attention under an explicit mask. The queries are the last T of the S columns, as with a cache."""
+    """Attention under an explicit mask. The queries are the last T of the S columns."""
     num_keys = k_BSGC.shape[1]
     visible = _visible(reach, num_keys - q_BTHC.shape[1], num_keys, q_BTHC.device)
     return _sdpa(q_BTHC, k_BSGC, v_BSGC, visible[:, None])

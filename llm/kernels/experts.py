@@ -41,7 +41,7 @@ def reference(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, sha
     """Every expert on every token, its score zero unless it was chosen."""
     scores_NE = x_ND.new_zeros(len(x_ND), len(gate_up)).scatter(1, routing.experts_NK, routing.scores_NK)
     x_END = x_ND * scores_NE.T[..., None]
-    return shared(x_ND) + (_swiglu(x_END @ gate_up.mT) @ down.mT).sum(0)
+    return shared(x_ND) + (swiglu(x_END @ gate_up.mT) @ down.mT).sum(0)
 
 
 def grouped(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, shared: Shared) -> Tensor:
@@ -63,7 +63,7 @@ def sum_choices(rows: Tensor, routing: Routing) -> Tensor:
 
 
 def run_experts(rows: Tensor, gate_up: Tensor, down: Tensor, ends_E: Tensor) -> Tensor:
-    return grouped_linear(_swiglu(grouped_linear(rows, gate_up, ends_E)), down, ends_E)
+    return grouped_linear(swiglu(grouped_linear(rows, gate_up, ends_E)), down, ends_E)
 
 
 def group_multiple(routing: Routing) -> int:
@@ -100,7 +100,7 @@ class _RouterLogits(torch.autograd.Function):
         return grad_NE @ weight_ED, grad_NE.T @ x_ND
 
 
-def _swiglu(gate_up: Tensor) -> Tensor:
+def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     return F.silu(gate) * up
 

@@ -1,5 +1,6 @@
 """Grouped-query attention, in Llama 4's two kinds of layer."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from llm.config.schema import ModelConfig
 from llm.kernels.attention import AttentionCore, Reach
-from llm.model.cache import LayerCache
+from llm.model.cache import LayerCache, Window
 from llm.model.rope import rotate
 
 
@@ -15,7 +16,7 @@ class Context(NamedTuple):
     """What one kind of layer needs to know about where the tokens stand."""
 
     position_effect: Tensor  # the rotation on RoPE layers, the temperature on the others
-    reach: Reach
+    reach: Reach | Window  # a window into the cache, if there is one
 
 
 class Attention(nn.Module):
@@ -30,13 +31,16 @@ class Attention(nn.Module):
         self.output = nn.Linear(config.num_heads * config.head_dim, config.dim, bias=False)
 
     def forward(self, x_BTD: Tensor, context: Context, cache: LayerCache | None = None) -> Tensor:
+        q, k, v = self.project(x_BTD, context.position_effect)
+        attend: Callable[..., Tensor] = self.core if cache is None else cache.attend
+        return self.output(attend(q, k, v, context.reach).flatten(2))
+
+    def project(self, x_BTD: Tensor, position_effect: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (linear(x_BTD).unflatten(-1, (-1, self.head_dim)) for linear in (self.query, self.key, self.value))
         if self.qk_norm:  # a rotation keeps lengths, so this may come first, where it fuses better
             q, k = (F.rms_norm(x, (self.head_dim,), eps=self.eps) for x in (q, k))
         if self.uses_rope:
-            q, k = (rotate(x, context.position_effect) for x in (q, k))
+            q, k = (rotate(x, position_effect) for x in (q, k))
         else:
-            q = (q * context.position_effect).type_as(k)
-        if cache is not None:
-            k, v = cache.extend(k, v)
-        return self.output(self.core(q, k, v, context.reach).flatten(2))
+            q = (q * position_effect).type_as(k)
+        return q, k, v

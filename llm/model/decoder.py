@@ -1,25 +1,27 @@
 """The decoder: an embedding, a stack of blocks and a head."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from llm.config.schema import ModelConfig
-from llm.kernels.attention import AttentionCore, make_reach
+from llm.kernels.attention import AttentionCore, Reach, make_reach
 from llm.kernels.attention import reference as reference_attention
 from llm.kernels.experts import Dispatcher, grouped
 from llm.kernels.loss import Loss
 from llm.kernels.loss import reference as reference_loss
 from llm.model import rope
 from llm.model.attention import Attention, Context
-from llm.model.cache import Cache, LayerCache
+from llm.model.cache import Cache, LayerCache, Window
 from llm.model.moe import MoE, SwiGLU
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """The parameter-free slots. The defaults run anywhere, also with a cache."""
+    """The parameter-free slots. The defaults run anywhere."""
 
     attention: AttentionCore = reference_attention
     dispatch: Dispatcher = grouped
@@ -72,8 +74,11 @@ class Decoder(nn.Module):
             out = self.kernels.loss(out.flatten(0, 1), self.head_weight, targets_BT.flatten())
         return out, torch.stack(stats) if stats else None
 
-    def logits(self, tokens_BT: Tensor, positions_BT: Tensor | None = None, cache: Cache | None = None) -> Tensor:
-        return self.hidden(tokens_BT, positions_BT, cache)[0] @ self.head_weight.T
+    def logits(self, tokens_BT: Tensor, positions_BT: Tensor | None = None) -> Tensor:
+        return self.unembed(self.hidden(tokens_BT, positions_BT)[0])
+
+    def unembed(self, hidden: Tensor) -> Tensor:
+        return hidden @ self.head_weight.T
 
     def hidden(
         self,
@@ -84,13 +89,12 @@ class Decoder(nn.Module):
     ) -> tuple[Tensor, list[Tensor]]:
         """Positions count from the start of each token's document, and no token sees past that start.
 
-        Without them, each row is one document.
+        Without them, each row is one document. With a cache they are needed, and each row continues one document.
         """
-        offset = next(iter(cache.values())).length if cache else 0
-        contexts = self._contexts(tokens_BT, positions_BT, offset)
+        contexts = self._contexts(tokens_BT, positions_BT, cache)
         x, stats = self.embedding(tokens_BT) if x_BTD is None else x_BTD, []
         for name, block in self.layers.items():
-            x, router_stats = block(x, contexts[bool(block.uses_rope)], cache[name] if cache else None)
+            x, router_stats = block(x, contexts[bool(block.uses_rope)], cache.layers[name] if cache else None)
             stats += [] if router_stats is None else [router_stats]
         return self.norm(x) if self.is_last else x, stats
 
@@ -98,15 +102,13 @@ class Decoder(nn.Module):
     def head_weight(self) -> Tensor:
         return (self.head or self.embedding).weight
 
-    def new_cache(self) -> Cache:
-        return {name: LayerCache() for name in self.layers}
-
-    def _contexts(self, tokens_BT: Tensor, positions_BT: Tensor | None, offset: int) -> dict[bool, Context]:
+    def _contexts(self, tokens_BT: Tensor, positions_BT: Tensor | None, cache: Cache | None) -> dict[bool, Context]:
         """By whether a layer uses RoPE. Those that do attend within chunks, and the others over whole documents."""
         config, flex = self.config, self.kernels.flex_masks
-        chunked, whole = (make_reach(c, positions_BT, offset, flex) for c in (config.attention_chunk, None))
+        reach: Callable[..., Reach | Window] = cache.window if cache else partial(make_reach, flex=flex)
+        chunked, whole = (reach(chunk, positions_BT) for chunk in (config.attention_chunk, None))
         if positions_BT is None:
-            positions_BT = torch.arange(offset, offset + tokens_BT.shape[1], device=tokens_BT.device)[None]
+            positions_BT = torch.arange(tokens_BT.shape[1], device=tokens_BT.device)[None]
         return {
             True: Context(rope.rotation(config, positions_BT), chunked),
             False: Context(rope.temperature(config, positions_BT), whole),

@@ -1,0 +1,118 @@
+"""The decoder with its weights fixed: matrices that share an input are joined, and all are packed or quantized."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from llm.config.schema import ModelConfig
+from llm.kernels import attention, experts
+from llm.kernels.matrices import Int8, Int8Embedding, Matrix
+from llm.model.attention import Attention
+from llm.model.decoder import Block, Decoder, Kernels
+from llm.model.moe import MoE, SwiGLU
+from llm.model.rope import rotate
+
+GATHER_CHOICES = 16  # up to this many, a GPU picks each choice's expert without the host
+
+Read = Callable[[str, Tensor], Tensor]  # fills a tensor with the parameter of this name
+Pack = Callable[..., Matrix]  # joins these parameters into a matrix
+
+
+class FrozenDecoder(Decoder):
+    """Reads and packs one matrix at a time, so the unquantized model is never in memory."""
+
+    def __init__(
+        self, config: ModelConfig, read: Read, like: Tensor, kind: type[Matrix] = Matrix, quantized: bool = False
+    ) -> None:
+        with torch.device("meta"):
+            super().__init__(config, Kernels(attention.fused))
+        names = {param: name for name, param in self.named_parameters()}
+
+        def load(*params: Tensor) -> Tensor:
+            parts = [read(names[param], like.new_empty(param.shape)) for param in params]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+        def pack(*params: Tensor) -> Matrix:
+            return kind(load(*params))
+
+        self.kind = kind
+        for block in self.layers.values():
+            assert isinstance(block, Block)
+            block.attention = JoinedAttention(block.attention, pack)
+            block.ffn = ChosenExperts(block.ffn, pack) if isinstance(block.ffn, MoE) else _join(block.ffn, pack)  # type: ignore[assignment]
+        self._load_ends(load, Int8 if quantized else kind)
+        rest = {name: load(param) for name, param in self.named_parameters() if param.is_meta}
+        self.load_state_dict(rest, strict=False, assign=True)
+        self.requires_grad_(False)
+
+    def _load_ends(self, load: Callable[..., Tensor], kind: type[Matrix]) -> None:
+        """The embedding and the head keep eight bits at least: four cost them far more than they do a block."""
+        table = load(self.embedding.weight)
+        embedding = Int8Embedding(table) if kind is Int8 else nn.Embedding.from_pretrained(table)
+        head = kind(load(self.head.weight) if self.head else table)
+        if not self.head and isinstance(embedding, Int8):
+            head.packed, head.scales = embedding.packed, embedding.scales
+        self.embedding, self.head = embedding, head  # type: ignore[assignment]
+
+    def unembed(self, hidden: Tensor) -> Tensor:
+        assert self.head
+        return self.head(hidden)
+
+
+class JoinedAttention(Attention):
+    def __init__(self, plain: Attention, pack: Pack) -> None:
+        nn.Module.__init__(self)
+        self.uses_rope, self.qk_norm, self.core = plain.uses_rope, plain.qk_norm, plain.core
+        self.head_dim, self.eps = plain.head_dim, plain.eps
+        self.num_heads, self.num_groups = (x.out_features // plain.head_dim for x in (plain.query, plain.key))
+        self.joined = pack(plain.query.weight, plain.key.weight, plain.value.weight)
+        self.output = pack(plain.output.weight)  # type: ignore[assignment]
+
+    def project(self, x_BTD: Tensor, position_effect: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        heads = self.joined(x_BTD).view(*x_BTD.shape[:2], -1, self.head_dim)
+        qk, v = heads.split_with_sizes([self.num_heads + self.num_groups, self.num_groups], 2)
+        if self.qk_norm:
+            qk = F.rms_norm(qk, (self.head_dim,), eps=self.eps)
+        if self.uses_rope:
+            qk = rotate(qk, position_effect)
+        q, k = qk.split_with_sizes([self.num_heads, self.num_groups], 2)
+        return q if self.uses_rope else (q * position_effect).type_as(k), k, v
+
+
+class JoinedSwiGLU(nn.Module):
+    def __init__(self, gate_up: Matrix, down: Matrix) -> None:
+        super().__init__()
+        self.gate_up, self.down = gate_up, down
+
+    def forward(self, x: Tensor, expert: int | Tensor | None = None) -> Tensor:
+        return self.down(experts.swiglu(self.gate_up(x, expert)), expert)
+
+
+class ChosenExperts(nn.Module):
+    """Reads the weights of no expert but the chosen ones."""
+
+    def __init__(self, plain: MoE, pack: Pack) -> None:
+        super().__init__()
+        self.router, self.shared = plain.router, _join(plain.shared, pack)
+        self.experts = JoinedSwiGLU(pack(plain.experts.gate_up), pack(plain.experts.down))
+
+    def forward(self, x_BTD: Tensor) -> tuple[Tensor, None]:
+        x_ND = x_BTD.flatten(0, 1)
+        routing, _ = self.router(x_ND)
+        rows, choices = experts.scored_rows(x_ND, routing), routing.experts_NK.flatten()
+        if torch.compiler.is_compiling() or (x_ND.is_cuda and len(rows) <= GATHER_CHOICES):
+            out = torch.cat([self.experts(*pair) for pair in zip(rows.split(1), choices.split(1), strict=True)])
+        elif len(rows) == 1:
+            out = self.experts(rows, int(choices))
+        else:
+            order = choices.argsort(stable=True)
+            groups = enumerate(rows[order].split(routing.counts_E.tolist()))
+            out = torch.empty_like(rows)
+            out[order] = torch.cat([self.experts(group, expert) for expert, group in groups if len(group)])
+        return (self.shared(x_ND) + experts.sum_choices(out, routing)).view_as(x_BTD), None
+
+
+def _join(plain: SwiGLU, pack: Pack) -> JoinedSwiGLU:
+    return JoinedSwiGLU(pack(plain.gate.weight, plain.up.weight), pack(plain.down.weight))
