@@ -20,6 +20,7 @@ from tokenizers import normalizers, pre_tokenizers
 from torch.testing import assert_close
 
 from llm.config.load import load_config, preset_names
+from llm.config.schema import VisionConfig
 from llm.data.tokenizer import Tokenizer
 from llm.errors import Damaged, UserError
 from llm.interop.gguf import architecture, export_gguf
@@ -135,6 +136,14 @@ def test_gguf_refuses_a_setting_from_the_length_at_which_llama_cpp_departs(chang
         assert architecture(config, harmless_up_to) == "llama4"
     with pytest.raises(UserError, match=rf"assumes model\.{next(iter(changes))}=[^,]*\. Export"):
         architecture(config, harmless_up_to + 1)
+
+
+@pytest.mark.parametrize("export", [export_gguf, export_onnx])
+def test_an_image_encoder_is_refused(export, tokenizer, tmp_path):
+    stored = held(random_model(MOE), tokenizer)
+    stored.config = stored.config.model_copy(update={"vision": VisionConfig(dim=16, num_layers=1)})
+    with pytest.raises(UserError, match=r"model\.vision"):
+        export(stored, tmp_path / "out", torch.float32)
 
 
 def test_gguf_refuses_a_tokenizer_that_llama_cpp_would_change(tokenizer, tmp_path):

@@ -66,6 +66,8 @@ def export_gguf(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
 
 def architecture(config: ModelConfig, context_length: int) -> str:
     """The one that computes this model on every sequence up to the context length."""
+    if config.vision:
+        raise UserError("A GGUF export cannot hold model.vision. Export with --format hf.")
     layers = range(config.num_layers)
     has_nope = not all(map(config.uses_rope, layers))
     reach = min(config.attention_chunk or context_length, context_length)

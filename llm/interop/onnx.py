@@ -3,21 +3,25 @@
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
-from onnxscript import ir, optimizer
-from onnxscript import opset18 as op
+from onnxscript import ir, opset18, optimizer
 from torch import Tensor, nn
 
+from llm.errors import UserError
 from llm.files import new_folder
 from llm.interop.stored import StoredModel
 from llm.kernels.experts import Routing, Shared, run_experts, scored_rows, sum_choices
 from llm.model.decoder import Decoder, Kernels
 
 MODEL_FILE, WEIGHTS_FILE = "model.onnx", "model.onnx.data"
+op: Any = opset18  # its annotations describe arrays, not the values of a graph
 
 
 def export_onnx(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
+    if stored.config.vision:
+        raise UserError("An ONNX export cannot hold model.vision. Export with --format hf.")
     with new_folder(out, last=MODEL_FILE) as folder:
         stored.tokenizer.save(folder)
         model = _trace(stored)
@@ -34,7 +38,7 @@ def _dispatch(x_ND: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, sha
     return shared(x_ND) + sum_choices(rows[order.argsort()], routing)
 
 
-def _grouped_linear(rows: ir.Value, weight: ir.Value, ends_E: ir.Value) -> ir.Value:
+def _grouped_linear(rows: ir.Value, weight: Any, ends_E: ir.Value) -> ir.Value:
     """ONNX has no grouped matmul, but its shapes may depend on the data. So each expert takes just its own rows."""
     start = first_axis = op.Constant(value_ints=[0])
     products = []
@@ -88,7 +92,7 @@ def _trace(stored: StoredModel) -> ir.Model:
     return program.model
 
 
-def _attach(stored: StoredModel, graph: ir.Graph, weight: ir.Value, dtype: torch.dtype) -> None:
+def _attach(stored: StoredModel, graph: ir.Graph, weight: Any, dtype: torch.dtype) -> None:
     """Give a weight the means to read itself when it is saved."""
     name, shape = weight.name.removeprefix("decoder."), weight.shape.numpy()
 
