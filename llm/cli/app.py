@@ -8,7 +8,21 @@ from typing import NoReturn
 
 import typer
 
-from llm.cli import check, export, fit, generate, inspect, plan, quickstart, report, shard, sweep, tokenizer, train
+from llm.cli import (
+    check,
+    eval,
+    export,
+    fit,
+    generate,
+    inspect,
+    plan,
+    quickstart,
+    report,
+    shard,
+    sweep,
+    tokenizer,
+    train,
+)
 from llm.errors import Interrupted, UserError
 
 GRACE_SECONDS = 10
@@ -21,7 +35,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for verb in (quickstart, tokenizer, shard, inspect, plan, sweep, fit, check, train, report, generate, export):
+for verb in (quickstart, tokenizer, shard, inspect, plan, sweep, fit, check, train, report, eval, generate, export):
     app.command(verb.__name__.rpartition(".")[2])(verb.command)
 
 

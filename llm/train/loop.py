@@ -4,6 +4,7 @@ import logging
 import math
 import signal
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from llm.train.resume import is_finished, schedule_of
 from llm.train.rollback import roll_back
 from llm.train.setup import Run, open_run
 from llm.train.signals import Signals
+from llm.train.tasks import TaskScorer
 from llm.train.validate import evaluate, validate
 
 log = logging.getLogger(__name__)
@@ -32,8 +34,11 @@ VALIDATION_GRACE_SECONDS = 10  # after a signal; a launcher waits only 30 for th
 
 def train(config: RunConfig, world: World) -> dict[str, Any]:
     """Train, or continue, until the run ends or reaches `stop_at_step`. Returns the last step's metrics."""
+    tasks = TaskScorer(config, world) if config.eval.tasks else None  # first, so that a mistake leaves nothing behind
     with world.explaining_losses(), open_run(config, world) as run, Signals() as signals:
-        trainer = Trainer(run, signals)
+        if tasks:
+            tasks.check_room(run)
+        trainer = Trainer(run, signals, tasks)
         if trainer.at.finished or run.start.step >= (config.train.stop_at_step or math.inf):
             trainer.store.finish()
             early = "has stopped early; raise eval.patience to go on" if trainer.out_of_patience else "is finished"
@@ -50,9 +55,9 @@ def train(config: RunConfig, world: World) -> dict[str, Any]:
 class Trainer:
     at: Position
 
-    def __init__(self, run: Run, signals: Signals) -> None:
+    def __init__(self, run: Run, signals: Signals, tasks: TaskScorer | None = None) -> None:
         self.run, self.config, self.world, self.signals = run, run.config, run.world, signals
-        self.loader = Loader(run.config, run.data, run.world.rank, run.world.size)
+        self.loader, self.tasks = Loader(run.config, run.data, run.world.rank, run.world.size), tasks
         records = [run.out / name for name in RECORDS]
         self.store = Store(run.out, run.config.checkpoint, run.data.tokenizer, records, run.mirror, run.world)
         self.began, self.stopping = time.perf_counter() - run.start.seconds, False
@@ -145,11 +150,12 @@ class Trainer:
     def _validate(self) -> dict[str, float]:
         at, last = self.at, self._is_last()
         scheduled = at.finished or at.step % self.config.eval.every == 0
-        if not (self.run.data.has_validation and (scheduled or last)):
+        if not ((self.run.data.has_validation or self.tasks) and (scheduled or last)):
             return {}
-        scores = validate(self.run, self.loader, lambda: not last and self.signals.older_than(VALIDATION_GRACE_SECONDS))
+        scores = self._score(lambda: not last and self.signals.older_than(VALIDATION_GRACE_SECONDS))
         self.stopping = self.world.count(bool(self.signals.number)) > 0
-        self.at = at = at.but(unvalidated=not scores)
+        self.at = at = at.but(unvalidated=scores is None)
+        scores = scores or {}
         if math.isfinite(loss := scores.get("val_loss", math.nan)):
             at = at.but(val_loss=loss)
             if scheduled:  # a pause must not change when the run ends
@@ -157,6 +163,14 @@ class Trainer:
                 at = at.but(best_loss=loss, stale=0) if better else at.but(stale=at.stale + 1)
             self.at = at.but(finished=is_finished(self.config, at, self.run.data))
         return scores
+
+    def _score(self, give_up: Callable[[], bool]) -> dict[str, float] | None:
+        """None if it was given up."""
+        losses = validate(self.run, self.loader, give_up) if self.run.data.has_validation else {}
+        if self.run.data.has_validation and not losses:
+            return None
+        tasks = self.tasks.score(self.run, give_up) if self.tasks else {}
+        return None if tasks is None else losses | tasks
 
     def _make_up_validation(self) -> None:
         scores, step, path = self._validate(), self.at.step, self.run.out / METRICS

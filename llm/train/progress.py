@@ -11,6 +11,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from llm.train.tasks import PREFIX
+
 log = logging.getLogger(__name__)
 
 LOG_SECONDS = 15
@@ -39,6 +41,8 @@ class Display:
             line = "step {step:,}  validation loss {val_loss:.4f}  {val_bpb:.4f} bits per byte".format(**metrics)
             sources = {key.removeprefix("val_loss/"): loss for key, loss in metrics.items() if "val_loss/" in key}
             log.info("  ".join([line, *(f"{name} {loss:.4f}" for name, loss in sources.items())]))
+        if tasks := [f"{key.removeprefix(PREFIX)} {x:.4g}" for key, x in metrics.items() if key.startswith(PREFIX)]:
+            log.info("  ".join([f"step {metrics['step']:,}", *tasks]))
 
 
 @contextmanager

@@ -1,0 +1,134 @@
+"""Loss and bits per byte on shards, counted in one way for a run and for `llm eval`; and the work of tasks."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from llm.config.schema import DataConfig, EvalConfig, RunConfig, TrainConfig
+from llm.data.batches import IGNORE, Batch, Loader
+from llm.data.mixture import Mixture
+from llm.data.shards import Split
+from llm.data.tokenizer import Tokenizer
+from llm.engine.base import to_device
+from llm.errors import UserError
+from llm.infer.language_model import LanguageModel
+from llm.infer.likelihood import batch_tokens, log_probs
+from llm.infer.sampling import Sampling
+from llm.interop.stored import StoredModel
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Job = Callable[[LanguageModel, Any], Any]  # answers one batch
+Compute = Callable[[Job, Sequence[Any]], list[Any]]  # has each batch answered, here or on other ranks
+
+SCORES = ("val_loss", "val_bpb")
+
+
+def count(batch: Batch, tokenizer: Tokenizer) -> tuple[int, int]:
+    """The targets, and the bytes of text that they stand for."""
+    targets = batch.targets_BT[batch.targets_BT != IGNORE]
+    return len(targets), int(tokenizer.token_bytes[targets].sum())
+
+
+def scores_of(nats: float, num_targets: int, num_bytes: int) -> dict[str, float]:
+    """Bits per byte charge the model for document separators too, which stand for no bytes."""
+    return {"val_loss": nats / num_targets, "val_bpb": nats / math.log(2) / max(num_bytes, 1)}
+
+
+def score_mixture(data: Mixture, score: Callable[[Split], dict[str, float]], split: str = "val") -> dict[str, float]:
+    """Each source's scores, and their mean under the first weights, which no stage changes. Empty if any one's are."""
+    scores, weights = {}, list[float]()
+    for name, source, weight in zip(data.names, data.sources, data.weights, strict=True):
+        if source.splits[split].num_tokens:
+            scores[name], weights = score(source.splits[split]), [*weights, weight]
+            if not scores[name] or not data.sources[1:]:
+                return scores[name]
+    means = {key: fmean([own[key] for own in scores.values()], weights if any(weights) else None) for key in SCORES}
+    return means | {f"{key}/{name}": own[key] for name, own in scores.items() for key in SCORES}
+
+
+def open_data(stored: StoredModel, path: str | None, split: str) -> Mixture:
+    """The shards at `path`, or else those that the model was trained on."""
+    checkpoint = stored.checkpoint
+    if path is not None:
+        data = Mixture(DataConfig(path=path or "."))
+    elif checkpoint is None:
+        raise UserError(f"{stored.name} has no data of its own. Give --data with shards, or --tasks.")
+    else:
+        try:
+            data = Mixture(checkpoint.config.data)
+        except UserError as error:
+            raise UserError(f"The run's data cannot be opened, so give --data. {error}") from None
+    if data.tokenizer_fingerprint != stored.tokenizer.fingerprint:
+        raise UserError(
+            f"{data.sources[0].folder} has tokenizer {data.tokenizer_fingerprint}, and {stored.name} has "
+            f"{stored.tokenizer.fingerprint}. Shard the text again with the model's tokenizer."
+        )
+    if not any(source.splits[split].num_tokens for source in data.sources):
+        raise UserError(f"{data.sources[0].folder} has no validation text. Give other --data, or --split train.")
+    if checkpoint and path is None and data.fingerprint != checkpoint.manifest.data_fingerprint:
+        log.warning("The shards have changed since this run was trained on them.")
+    return data
+
+
+@torch.inference_mode()
+def score_data(lm: LanguageModel, data: Mixture, split: str, length: int, tokens: int, masked: bool) -> dict[str, Any]:
+    """On the sequences that a run with these settings validates on."""
+    device, counted = lm.device, []
+    rows = max(1, batch_tokens(device) // length)
+    config = RunConfig(
+        out=".",
+        model=lm.model.config,
+        data=data.config.model_copy(update={"seq_len": length, "mask_documents": masked}),
+        train=TrainConfig(batch_size=rows, micro_batch_size=rows),
+        eval=EvalConfig(tokens=tokens),
+    )
+
+    def score(part: Split) -> dict[str, float]:
+        totals, most = torch.zeros(3, dtype=torch.float64), min(part.num_tokens, tokens // len(data.sources))
+        for batch in _shown(Loader(config, data).validation(part), "loss", math.ceil(most / length / rows)):
+            inputs = to_device(batch, device)
+            hidden_BTD, _ = lm.model.hidden(inputs["tokens_BT"], inputs.get("positions_BT"))
+            kept_BT = inputs["targets_BT"] != IGNORE
+            nats = -log_probs(lm.model, hidden_BTD[kept_BT], inputs["targets_BT"][kept_BT])[0].sum().item()
+            totals += totals.new_tensor([nats, *count(batch, lm.tokenizer)])
+        counted.append(int(totals[1]))
+        return scores_of(*totals.tolist())
+
+    scores = score_mixture(data, score, split)
+    names = [key.removeprefix("val_loss/") for key in scores if key.startswith("val_loss/")]
+    sources = {"sources": {name: _named(scores, f"/{name}") for name in names}} if names else {}
+    return _named(scores, "") | {"tokens": sum(counted)} | sources
+
+
+def _named(scores: dict[str, float], suffix: str) -> dict[str, float]:
+    loss, bits = (scores[key + suffix] for key in SCORES)
+    return {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss), "bits_per_byte": bits}
+
+
+class Prompts(NamedTuple):
+    ids: dict[int, list[int]]  # by request
+    settings: dict[str, Any]
+
+
+def complete(lm: LanguageModel, prompts: Prompts) -> dict[int, str]:
+    requests, texts = list(prompts.ids), dict.fromkeys(prompts.ids, "")
+    for token in lm._tokens(list(prompts.ids.values()), [True] * len(requests), Sampling(**prompts.settings)):
+        texts[requests[token.prompt]] += token.text
+    return texts
+
+
+def compute_here(lm: LanguageModel, job: Job, batches: Sequence[Any]) -> list[Any]:
+    return [job(lm, batch) for batch in _shown(batches, "tasks", len(batches))]
+
+
+def _shown(batches: Iterable[T], name: str, total: int) -> Iterator[T]:
+    console = Console(stderr=True)
+    yield from track(batches, name, total, console=console, transient=True, disable=not console.is_terminal)
