@@ -4,5 +4,6 @@
 set -euo pipefail
 out=$1 source=$2/documents
 
-[ -f "$out/tokenizer/tokenizer.json" ] || llm tokenizer "$source" --vocab-size "${VOCAB_SIZE:-32768}" --out "$out/tokenizer"
+[ -f "$out/tokenizer/tokenizer.json" ] ||
+  llm tokenizer "$source" --skip-bad --vocab-size "${VOCAB_SIZE:-32768}" --out "$out/tokenizer"
 llm shard "$source" --tokenizer "$out/tokenizer" --out "$out/shards" --val-fraction 0.0001 "${@:3}"

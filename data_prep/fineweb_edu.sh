@@ -4,6 +4,7 @@
 set -euo pipefail
 out=$1 source=${2:-hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT}
 
-[ -f "$out/tokenizer/tokenizer.json" ] || llm tokenizer "$source" --vocab-size "${VOCAB_SIZE:-32768}" --out "$out/tokenizer"
+[ -f "$out/tokenizer/tokenizer.json" ] ||
+  llm tokenizer "$source" --skip-bad --vocab-size "${VOCAB_SIZE:-32768}" --out "$out/tokenizer"
 # Its crawls were deduplicated one by one, so a page can be in several.
 llm shard "$source" --tokenizer "$out/tokenizer" --out "$out/shards" --dedup --val-fraction 0.001 "${@:3}"

@@ -5,5 +5,6 @@ set -euo pipefail
 out=$1 files=${2:-hf://datasets/roneneldan/TinyStories}/TinyStoriesV2-GPT4
 stories=("$files-train.txt" --separator '<|endoftext|>')
 
-[ -f "$out/tokenizer/tokenizer.json" ] || llm tokenizer "${stories[@]}" --vocab-size "${VOCAB_SIZE:-4096}" --out "$out/tokenizer"
+[ -f "$out/tokenizer/tokenizer.json" ] ||
+  llm tokenizer "${stories[@]}" --skip-bad --vocab-size "${VOCAB_SIZE:-4096}" --out "$out/tokenizer"
 llm shard "${stories[@]}" --val "$files-valid.txt" --tokenizer "$out/tokenizer" --out "$out/shards" --dedup "${@:3}"

@@ -37,9 +37,9 @@ def shards(corpus, tokenizer, tmp_path_factory):
 def make(tokenizer, tmp_path_factory):
     """Shards these inputs."""
 
-    def make(*inputs, val=0.0, out=None, separator=None, workers=1, **options):
+    def make(*inputs, val=0.0, out=None, separator=None, workers=1, images=True, **options):
         vocabulary = Vocabulary(VOCAB, (tokenizer.bos_id, tokenizer.eos_id), options.pop("id_bytes", None))
-        corpus = Corpus.find(inputs, separator=separator, vocabulary=vocabulary)
+        corpus = Corpus.find(inputs, separator=separator, vocabulary=vocabulary, images=images)
         return write_shards(corpus, tokenizer, out or tmp_path_factory.mktemp("out"), val, workers=workers, **options)
 
     return make

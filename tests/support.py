@@ -1,5 +1,6 @@
 """Small corpora, configs and engines, and a way to run a function on several ranks."""
 
+import io
 import json
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from PIL import Image
 
 from llm.checkpoint.manifest import Checkpoint, list_checkpoints
 from llm.config.load import build_config, merge
@@ -61,6 +63,10 @@ SETTINGS = {
     "train.compile": False,
     "eval.tokens": 500,
 }
+
+# An image takes 7 tokens as one tile, and 17 as two with their thumbnail.
+TOWER = {"dim": 24, "num_layers": 2, "num_heads": 3, "adapter_dim": 20, "tile_size": 8, "patch_size": 2, "max_tiles": 2}
+VISION = {f"model.vision.{key}": value for key, value in TOWER.items()}
 
 
 def given(changes=None):
@@ -156,6 +162,22 @@ def prose(serial, num_words=60):
 def write_jsonl(path, texts):
     path.write_text("".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts), "utf-8")
     return path
+
+
+def picture(serial):
+    """A PNG file of noise, of one tile or two."""
+    pixels = np.random.default_rng(serial).integers(256, size=(8 - serial % 2, 5 + 4 * (serial % 3), 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def write_captions(folder, texts):
+    (folder / "pictures").mkdir(parents=True)
+    for number in range(len(texts)):
+        (folder / "pictures" / f"{number}.png").write_bytes(picture(number))
+    lines = [json.dumps({"image": f"pictures/{number}.png", "text": text}) + "\n" for number, text in enumerate(texts)]
+    (folder / "captions.jsonl").write_text("".join(lines))
+    return folder / "captions.jsonl"
 
 
 def stored(shards, split):

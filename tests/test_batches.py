@@ -33,7 +33,7 @@ def global_batch(shards, step, num_ranks=1, micro=6):
     parts = [
         b for rank in range(num_ranks) for b in Loader(config, Mixture(config.data), rank, num_ranks).train_step(step)
     ]
-    return np.stack([np.concatenate(arrays) for arrays in zip(*parts, strict=True)])
+    return np.stack([np.concatenate(arrays) for arrays in list(zip(*parts, strict=True))[:3]])
 
 
 @pytest.mark.parametrize(("num_ranks", "micro"), [(1, 4), (2, 2), (3, 1), (3, 6)])

@@ -34,7 +34,7 @@ def test_counts_stay_within_one_of_the_weights(folders):
     sources, _ = data.draw(np.arange(10_000), 10)
     counts = (sources[:, None] == np.arange(3)).cumsum(0)
     assert np.abs(counts - np.arange(1, 10_001)[:, None] * np.array(data.weights)).max() <= 1
-    assert data.passes(1000, 10, 37)["tiny"] == 10 * 37 / data.sources[2].train.num_tokens
+    assert data.passes(1000, 10, 37)["tiny"] == 10 / ((data.sources[2].train.num_tokens - 1) // 37)
 
 
 def test_the_order_of_a_mixture_never_changes(folders):

@@ -59,7 +59,7 @@ def frames(data, codec):
         ("array.json.zst", frames(ARRAY, "zstd")),
         ("a.csv", BOM + table(",")),
         ("excel.CSV", table(";").replace(b"id;text", b"ID;Text")),
-        ("a.tsv.gz", gzip.compress(table("\t"))),
+        ("a.csv.gz", gzip.compress(table("\t"))),
         ("a.PARQUET", columns(pq.ParquetWriter)),
         ("stream.arrow", columns(pa.ipc.new_stream)),
         ("a.feather", columns(pa.ipc.new_file)),
@@ -88,6 +88,25 @@ def test_a_separator_is_found_across_blocks(tmp_path_factory, texts, block):
         assert [text for (text,) in read_file(find_file(str(path)), Share(), Options(separator="<|>"))] == texts
 
 
+@given(st.lists(st.text(st.characters(codec="utf-8"), min_size=1), max_size=5), st.integers(1, 40), st.booleans())
+def test_a_json_array_is_read_across_blocks(tmp_path_factory, texts, block, escaped):
+    path = tmp_path_factory.getbasetemp() / "array.json"
+    path.write_text(json.dumps([{"id": 2**64, "text": text} for text in texts], ensure_ascii=escaped) + "\n", "utf-8")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(readers, "BLOCK", block)
+        assert [text for (text,) in read_file(find_file(str(path)), Share(), Options())] == texts
+
+
+def test_a_glob_gives_its_folders_too_and_ids_do_not_displace_text(make, tmp_path):
+    (tmp_path / "b").mkdir()
+    for name in ("a.txt", "b/c.txt"):
+        (tmp_path / name).write_text(name)
+    assert stored(make(tmp_path / "*"), "train") == ["a.txt", "b/c.txt"]
+    (tmp_path / "x.bin").write_bytes(b"\1\0")
+    with pytest.raises(UserError, match="both ids and text"):
+        make(tmp_path)
+
+
 def test_a_folder_gives_its_data_and_not_its_metadata(make, tmp_path):
     pq.write_table(pa.table({"id": range(5), "text": [*TEXTS, None]}), tmp_path / "a.parquet", row_group_size=2)
     files = {"b.txt": BOM + b"one\r\ntwo\r\n", "c.csv": b"text\nthree", "d.csv": b"rows\n4", "LICENSE.txt": b"terms"}
@@ -107,12 +126,14 @@ def test_a_folder_gives_its_data_and_not_its_metadata(make, tmp_path):
         ("a.jsonl", b"[]\n" + LINES, "one JSON object", "broken"),
         ("a.jsonl", LINES + b'{"text": "\xe9"}', "line 5: not UTF-8", "not UTF-8"),
         ("a.jsonl", b'\n{"text": "%b"}\n' % (b"x" * 500) + LINES, "line 2: the document is over the limit", "too long"),
+        ("a.json", b'[{"text": "\xe9"},' + ARRAY[1:], "record 1: not UTF-8", "not UTF-8"),
+        ("a.json", ARRAY + b"[]", "must be one JSON array", None),
         ("a.json", b'[{"body": 1},' + ARRAY[1:], "record 1: no field", "no text field"),
         ("a.csv", table(",") + b"1,b,c", "line 10: 3 values for 2 columns", "broken"),
         ("a.csv", table(",") + b"1,\xe9", "line 10: not UTF-8", "not UTF-8"),
         ("a.csv", b'text\n"open\nnext', "line 2: unexpected end of data", None),
         ("a.csv", b"body\nx", "no field `text`", None),
-        ("a.json", ARRAY[:-9], "after record 3", None),
+        ("a.json", ARRAY[:-9], "record 4: Unterminated", None),
         ("a.txt", b"one\ncaf\xe9", "a.txt, line 2: not UTF-8", None),
         ("a.txt", "caf\xe9".encode("utf-16"), "line 1: not UTF-8", None),
         ("a.jsonl.gz", gzip.compress(LINES)[:-12], "a.jsonl.gz cannot be read", None),

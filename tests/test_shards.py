@@ -82,6 +82,10 @@ def test_the_users_own_validation_set(make, tmp_path):
     shards = make(train, val=Corpus.find([val]))
     assert (stored(shards, "train"), stored(shards, "val")) == (["a", "b"], ["c", "d"])
     assert shards.manifest.skipped == {"in validation": 1}
+    book = prose(0, 200_000)
+    shards = make(write_jsonl(tmp_path / "b.json", [book + "." * 9000]), val=Corpus.find([write_jsonl(val, [book])]))
+    assert (shards.manifest.skipped, shards.manifest.trimmed) == ({}, 1)
+    val = write_jsonl(val, ["c"])
     with pytest.raises(UserError, match="in both"):
         make(tmp_path / "*.jsonl", val=Corpus.find([val]))
 
@@ -124,7 +128,7 @@ def test_damage_is_named(shards, tmp_path):
     path.unlink()
     with pytest.raises(UserError, match=r"train-00000\.tokens is missing"):
         ShardSet(folder)
-    (folder / "manifest.json").write_text('{"format": "llm-shards", "version": 2}')
+    (folder / "manifest.json").write_text('{"format": "llm-shards", "version": 99}')
     with pytest.raises(UserError, match="needs a newer"):
         ShardSet(folder)
 

@@ -65,6 +65,13 @@ def test_a_tokenizer_that_fastokens_refuses_still_encodes(tokenizer):
     assert BulkEncoder(normalising)(["ﬁn"])[0].tolist() == tokenizer.encode("fin")
 
 
+def test_a_byte_that_the_vocabulary_lacks_is_dropped_as_tokenizers_drops_it(tokenizer):
+    spec = json.loads(tokenizer.backend.to_str())
+    spec["model"]["vocab"]["<unused>"] = spec["model"]["vocab"].pop(chr(256 + 4))
+    lacking, texts = Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)), EOS), ["one", "a\x04b", "two"]
+    assert BulkEncoder(lacking)(texts)[0].tolist() == [index for text in texts for index in lacking.encode(text)]
+
+
 def test_a_tokenizer_that_loses_text_is_warned_of(tmp_path, caplog):
     tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "</s>": 1}, "a")).save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))

@@ -62,10 +62,12 @@ def describe_shards(shards: ShardSet) -> dict[str, Any]:
         "path": str(shards.folder),
         "documents": sum(split["documents"] for split in splits.values()),
         "tokens": sum(split["tokens"] for split in splits.values()),
+        "images": sum(split.num_images for split in shards.splits.values()) or None,
         **splits,
         "read": shards.manifest.read,
         "skipped": shards.manifest.skipped,
         "divided": shards.manifest.divided or None,
+        "trimmed": shards.manifest.trimmed or None,
         "vocab_size": shards.manifest.vocab_size,
         "tokenizer_fingerprint": shards.manifest.tokenizer_fingerprint,
     }

@@ -25,6 +25,7 @@ def command(
     separator: Separator = None,
     dedup: Annotated[bool, typer.Option("--dedup", help="Keep only the first of equal documents.")] = False,
     skip_bad: SkipBad = False,
+    images: Annotated[bool, typer.Option(" /--no-images", help="Take only the text of records with images.")] = True,
     id_bytes: Annotated[
         int | None, typer.Option(metavar="2|4", help="Of token files without a header. [default: by the vocabulary]")
     ] = None,
@@ -46,13 +47,13 @@ def command(
     _check_val_glob(inputs)
     loaded = find_tokenizer(tokenizer)
     vocabulary = Vocabulary(loaded.vocab_size, (*loaded.opening, loaded.eos_id), id_bytes)
-    corpus, *own = (Corpus.find(names, text_field, separator, vocabulary) for names in (inputs, val) if names)
+    corpus, *own = (Corpus.find(names, text_field, separator, vocabulary, images) for names in (inputs, val) if names)
     sources = [source for either in (corpus, *own) for source in either.sources]
-    Corpus(sources).check_separator(separator)
+    Corpus(sources).check_options(text_field, separator)
     raw = (source for source in sources if isinstance(source, TokenSource) and not any(source.headers))
     if id_bytes and not any(source.dtype == f"<u{id_bytes}" for source in raw):
         raise UserError("--id-bytes is for token files that do not tell their width, and the input has none.")
-    corpus, held_out = (corpus, own[0]) if own else _own_split(corpus, val_fraction)
+    corpus, held_out = _own_split(corpus, own[0] if own else None, val_fraction)
     rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID"))
     with Console(stderr=True, quiet=rank not in (None, "0")).status("Sharding") as status:
         options = {"dedup": dedup, "skip_bad": skip_bad, "together": rank is not None}
@@ -63,22 +64,24 @@ def command(
         show(describe_shards(shards), as_json)
 
 
-def _own_split(corpus: Corpus, fraction: float | None) -> tuple[Corpus, Corpus | float]:
+def _own_split(corpus: Corpus, given: Corpus | None, fraction: float | None) -> tuple[Corpus, Corpus | float]:
     """Token files say by their names which are for validation."""
     from llm.prep.shard import VAL_FRACTION
     from llm.prep.sources import Corpus
 
     val = [source for source in corpus.sources if getattr(source, "is_validation", False)]
     if len(val) in (0, len(corpus.sources)):
-        return corpus, VAL_FRACTION if fraction is None else fraction
+        return corpus, given or (VAL_FRACTION if fraction is None else fraction)
     if fraction is not None:
         raise UserError(f"{val[0]} is a validation split already. Leave it out of the input, or drop --val-fraction.")
-    return Corpus([source for source in corpus.sources if not getattr(source, "is_validation", False)]), Corpus(val)
+    train = [source for source in corpus.sources if not getattr(source, "is_validation", False)]
+    return Corpus(train), Corpus(list(dict.fromkeys([*val, *(given.sources if given else ())])))
 
 
 def _check_val_glob(inputs: list[str]) -> None:
     """A shell expands `--val v/*` into one value and more inputs, which would put validation text into training."""
-    for option, following in zip(sys.argv, sys.argv[2:], strict=False):
+    words = [part for word in sys.argv for part in (word.split("=", 1) if word.startswith("--val=") else [word])]
+    for option, following in zip(words, words[2:], strict=False):
         if option == "--val" and following in inputs and len(inputs) > 1:
             raise UserError(
                 f"--val takes one INPUT, so {following} would be trained on. Quote a glob, repeat --val, "

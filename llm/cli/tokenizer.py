@@ -28,7 +28,7 @@ def command(
     one_process("tokenizer")
     check_size(vocab_size)
     corpus = Corpus.find(inputs, text_field, separator)
-    corpus.check_separator(separator)
+    corpus.check_options(text_field, separator)
     with new_folder(out, last=MODEL_FILE) as folder:
         texts = sample(corpus, SAMPLE_BYTES if sample_bytes is None else sample_bytes, skip_bad)
         tokenizer = train_bpe(texts, vocab_size)

@@ -12,14 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
-from llm.config.schema import DataConfig
-from llm.data.shards import ShardSet
+from llm.config.schema import DataConfig, VisionConfig
+from llm.data.packing import Packing
+from llm.data.shards import ShardSet, Split
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 
 
 class Mixture:
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(self, config: DataConfig, vision: VisionConfig | None = None) -> None:
+        self._vision, self._packings = vision, dict[Split, Packing]()
         self.config, self.sources = config, [ShardSet(Path(path)) for path in config.paths]
         first, *others = self.sources
         for other in others:
@@ -50,11 +52,24 @@ class Mixture:
     def supply(self) -> int:
         """The tokens that a run can read, at the first weights, before any source repeats."""
         pairs = zip(self.sources, self.weights, strict=True)
-        return min(round(source.train.num_tokens / weight) for source, weight in pairs if weight)
+        return min(round((self.packing(s.train) or s.train).num_tokens / weight) for s, weight in pairs if weight)
+
+    def packing(self, split: Split) -> Packing | None:
+        """Of a split with images."""
+        if split.num_images and split not in self._packings:
+            if self._vision is None:
+                raise UserError(f"{split.folder} holds images, which need model.vision. Or shard it with --no-images.")
+            self._packings[split] = Packing(split, self._vision, self.tokenizer)
+        return self._packings.get(split)
+
+    def num_sequences(self, split: Split, seq_len: int) -> int:
+        packing = self.packing(split)
+        return len(packing.bounds(seq_len)) - 1 if packing else (split.num_tokens - 1) // seq_len
 
     def check_length(self, seq_len: int) -> None:
         for source in self.sources:
-            if source.train.num_tokens <= seq_len:
+            self.num_sequences(source.val, seq_len)
+            if not self.num_sequences(source.train, seq_len):
                 raise UserError(
                     f"{source.folder} has {source.train.num_tokens} training tokens, too few for one sequence of "
                     f"data.seq_len={seq_len}. Lower it, or add text."
@@ -75,7 +90,7 @@ class Mixture:
         *_, (first, weights, given) = (stage for stage in self._stages(batch_size) if stage[0] <= end)
         counts = given + _counts(np.array([end - first], object), weights)[:, 0]
         rows = zip(self.names, counts.tolist(), self.sources, strict=True)
-        return {name: count * seq_len / source.train.num_tokens for name, count, source in rows}
+        return {name: count / self.num_sequences(source.train, seq_len) for name, count, source in rows}
 
     def _stages(self, batch_size: int) -> Iterator[tuple[int, list[int], np.ndarray]]:
         """Each stage's first position, its weights, and what each source has given until then."""

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from llm.errors import UserError
+from llm.machine import own_cores
 
 # By precision: the type of activations and working weights. FP8 is only inside some matmuls.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
@@ -88,7 +89,7 @@ class World:
     def use_own_cores(self) -> None:
         """torchrun leaves each rank one thread, too few for a host that updates the weights."""
         if self.device.type == "cuda" and torch.get_num_threads() == 1:
-            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+            torch.set_num_threads(own_cores())
 
     def limit_waiting(self, group: dist.ProcessGroup) -> None:
         """A group does not inherit the timeout of the job."""

@@ -4,15 +4,17 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from llm.data.shards import EDGE_DTYPE, SPLITS, Shard, token_dtype
+from llm.data.shards import EDGE_DTYPE, PICTURE, SPLITS, Images, Shard, token_dtype
 from llm.data.tokenizer import Tokenizer
 from llm.files import flush
-from llm.prep.parts import Part
+from llm.prep.parts import IMAGE, Part
 
 TRAIN, VAL, DUPLICATE, IN_VALIDATION = range(4)  # what becomes of a unit
 REASONS = {DUPLICATE: "duplicate", IN_VALIDATION: "in validation"}
@@ -46,6 +48,7 @@ class Assembled(BaseModel):
     shards: dict[str, Shard]
     skipped: dict[str, int]
     divided: int
+    trimmed: int
 
 
 def assemble(
@@ -53,7 +56,7 @@ def assemble(
 ) -> Assembled:
     """Neighbouring passages of a document stay one document for as long as they go to the same split."""
     writers = [_ShardWriter(folder, f"{split}-{number:05d}", tokenizer) for split in SPLITS]
-    skipped, divided = Counter[str](), 0
+    skipped, divided, trimmed = Counter[str](), 0, 0
     for placed in group:
         skipped += placed.part.skipped
         if not len(index := placed.part.index(parts)):
@@ -61,18 +64,36 @@ def assemble(
         fates = rules.fates(placed, index)
         opens = index["opens"] | (fates != np.roll(fates, 1))
         closes = np.append(opens[1:], True)
-        best = np.minimum.reduceat(fates, np.flatnonzero(index["opens"]))
+        best, worst = (pick.reduceat(fates, np.flatnonzero(index["opens"])) for pick in (np.minimum, np.maximum))
+        trimmed += int(((best <= VAL) & (worst > VAL)).sum())
         skipped += {reason: int((best == fate).sum()) for fate, reason in REASONS.items()}
         divided += int((opens & (fates <= VAL)).sum() - (best <= VAL).sum())
-        with placed.part.ids_path(parts).open("rb") as file:
+        ids_path, *image_paths = placed.part.contents(parts)
+        starts = np.zeros(len(index), np.int64)  # of each unit's ids, in its shard
+        with ids_path.open("rb") as file:
             for units in _chunks(index["tokens"]):
                 lengths = index["tokens"][units].astype(np.int64)
                 ids = np.fromfile(file, writers[0].dtype, int(lengths.sum()))
                 for fate, writer in enumerate(writers):
                     if (own := fates[units] == fate).any():
-                        writer.write(ids[own.repeat(lengths)], lengths[own], opens[units][own], closes[units][own])
+                        marks = opens[units][own], closes[units][own]
+                        starts[units][own] = writer.write(ids[own.repeat(lengths)], lengths[own], *marks)
+        if image_paths:
+            _copy_images(*image_paths, fates=fates, starts=starts, writers=writers)
     shards = {split: shard for split, writer in zip(SPLITS, writers, strict=True) if (shard := writer.finish())}
-    return Assembled(shards=shards, skipped=dict(skipped), divided=divided)
+    return Assembled(shards=shards, skipped=dict(skipped), divided=divided, trimmed=trimmed)
+
+
+def _copy_images(
+    files: Path, table: Path, *, fates: np.ndarray, starts: np.ndarray, writers: list["_ShardWriter"]
+) -> None:
+    images = np.fromfile(table, IMAGE)
+    with files.open("rb") as file:
+        for chunk in (images[span] for span in _chunks(images["bytes"])):
+            data = [file.read(size) for size in chunk["bytes"].tolist()]
+            for fate, writer in enumerate(writers):
+                if (own := fates[chunk["unit"]] == fate).any():
+                    writer.write_images(b"".join(compress(data, own)), chunk[own], starts[chunk["unit"][own]])
 
 
 def _chunks(lengths: np.ndarray) -> Iterator[slice]:
@@ -82,35 +103,40 @@ def _chunks(lengths: np.ndarray) -> Iterator[slice]:
 
 class _ShardWriter:
     def __init__(self, folder: Path, name: str, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.dtype = tokenizer, token_dtype(tokenizer.vocab_size)
-        self._paths = [folder / f"{name}.{suffix}" for suffix in ("tokens", "edges")]
-        self._sums = [hashlib.sha256() for _ in self._paths]
-        self._num_tokens = self._num_documents = 0
+        self._path, self._tokenizer, self.dtype = folder / name, tokenizer, token_dtype(tokenizer.vocab_size)
+        self._sums: dict[str, Any] = {}  # by suffix
+        self._counts = Counter[str]()  # of the items in each file
 
-    def write(self, ids: np.ndarray, lengths: np.ndarray, opens: np.ndarray, closes: np.ndarray) -> None:
-        opens = opens & bool(self._tokenizer.opening)
+    def write(self, ids: np.ndarray, lengths: np.ndarray, opens: np.ndarray, closes: np.ndarray) -> np.ndarray:
+        """Returns where each unit's ids start."""
+        opens, before = opens & bool(self._tokenizer.opening), self._counts["tokens"]
         ends = (lengths + opens + closes).cumsum()
-        tokens, is_text = np.empty(ends[-1], self.dtype), np.ones(ends[-1], bool)
-        firsts, lasts = (ends - lengths - closes - 1)[opens], ends[closes] - 1
+        starts, tokens, is_text = ends - lengths - closes, np.empty(ends[-1], self.dtype), np.ones(ends[-1], bool)
+        firsts, lasts = starts[opens] - 1, ends[closes] - 1
         is_text[firsts] = is_text[lasts] = False
         tokens[is_text], tokens[firsts], tokens[lasts] = ids, self._tokenizer.bos_id or 0, self._tokenizer.eos_id
-        edges = (self._num_tokens + ends[closes]).astype(EDGE_DTYPE)
-        for path, checksum, array in zip(self._paths, self._sums, (tokens, edges), strict=True):
-            checksum.update(array.data)
-            with path.open("ab" if self._num_tokens else "wb") as file:
-                file.write(array.data)
-        self._num_tokens += len(tokens)
-        self._num_documents += len(edges)
+        self._append(tokens=tokens, edges=(before + ends[closes]).astype(EDGE_DTYPE))
+        return before + starts
+
+    def write_images(self, data: bytes, images: np.ndarray, unit_starts: np.ndarray) -> None:
+        pictures = np.empty(len(images), PICTURE)
+        pictures["offset"] = unit_starts.astype(np.uint64) + images["offset"]
+        pictures["end"] = np.uint64(self._counts["images"]) + images["bytes"].cumsum()
+        pictures["height"], pictures["width"] = images["height"], images["width"]
+        self._append(images=np.frombuffer(data, np.uint8), pictures=pictures)
 
     def finish(self) -> Shard | None:
-        if not self._num_tokens:
+        for suffix in self._sums:
+            flush(self._path.with_suffix(f".{suffix}"))
+        sums, counts = {f"{suffix}_sha256": own.hexdigest() for suffix, own in self._sums.items()}, self._counts
+        if not counts["tokens"]:
             return None
-        for path in self._paths:
-            flush(path)
-        return Shard(
-            name=self._paths[0].stem,
-            tokens=self._num_tokens,
-            documents=self._num_documents,
-            tokens_sha256=self._sums[0].hexdigest(),
-            edges_sha256=self._sums[1].hexdigest(),
-        )
+        images = Images(count=counts["pictures"], bytes=counts["images"], **sums) if counts["pictures"] else None
+        return Shard(name=self._path.name, tokens=counts["tokens"], documents=counts["edges"], images=images, **sums)
+
+    def _append(self, **arrays: np.ndarray) -> None:
+        for suffix, array in arrays.items():
+            with self._path.with_suffix(f".{suffix}").open("ab" if suffix in self._sums else "wb") as file:
+                file.write(data := array.view(np.uint8).data)
+            self._sums.setdefault(suffix, hashlib.sha256()).update(data)
+            self._counts[suffix] += len(array)

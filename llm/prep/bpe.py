@@ -5,10 +5,12 @@ from collections.abc import Iterator
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
+from llm.data.images import Markers
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.prep.encode import BulkEncoder
 from llm.prep.passages import Cutting
+from llm.prep.pictures import Illustrated
 from llm.prep.readers import Broken
 from llm.prep.sources import Corpus, Piece
 from llm.prep.token_files import Ids
@@ -31,8 +33,7 @@ SPLIT_PATTERN = "|".join(
 
 BOS, EOS, PAD = "<|begin_of_text|>", "<|end_of_text|>", "<|finetune_right_pad|>"
 # Llama 4's image markers cost six ids, and adding them later would change every shard's tokenizer.
-_IMAGE_MARKERS = ("image_start", "image_end", "tile_x_separator", "tile_y_separator", "image", "patch")
-SPECIAL_TOKENS = [BOS, EOS, PAD, *(f"<|{name}|>" for name in _IMAGE_MARKERS)]
+SPECIAL_TOKENS = [BOS, EOS, PAD, *(f"<|{name}|>" for name in Markers._fields)]
 MIN_VOCAB, MAX_VOCAB = 256 + len(SPECIAL_TOKENS), 1 << 21
 SAMPLE_BYTES, MAX_SAMPLE_BYTES = 200_000_000, 2**31 - 1  # the trainer counts pairs in 32 bits
 MIN_QUOTA, MEASURED_PASSAGES = 4096, 2000
@@ -101,5 +102,7 @@ def _passages(piece: Piece, skip_bad: bool) -> Iterator[str]:
     for document in piece.read():
         if isinstance(document, Broken) and not skip_bad:
             raise document.error()
-        if not isinstance(document, Broken | Ids):
+        if isinstance(document, Illustrated):
+            yield from (part for part in document.parts if isinstance(part, str))
+        elif not isinstance(document, Broken | Ids):
             yield from Cutting(0).passages(document)

@@ -72,7 +72,7 @@ class BulkEncoder:
 
             self._fast = fastokens.Tokenizer.from_json_str(tokenizer.backend.to_str())
             self._encode([AWKWARD])
-        except (ImportError, ValueError, RuntimeError):
+        except (ImportError, ValueError):
             self._fast = None
 
     def __call__(self, texts: list[str], before: list[str] | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -87,12 +87,21 @@ class BulkEncoder:
         return np.concatenate(encoded), np.array(list(map(len, encoded)))
 
     def _encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        if self._fast is None:
-            rows = [row.ids for row in self.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)]
-            return np.fromiter(chain.from_iterable(rows), np.uint32), np.array(list(map(len, rows)))
+        if self._fast is not None:
+            try:
+                if encoded := self._checked(texts):
+                    return encoded
+                self._fast = None
+            except ValueError:  # a byte that the vocabulary lacks, which `tokenizers` drops
+                if half := len(texts) // 2:
+                    ids, lengths = zip(self._encode(texts[:half]), self._encode(texts[half:]), strict=True)
+                    return np.concatenate(ids), np.concatenate(lengths)
+        rows = [row.ids for row in self.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return np.fromiter(chain.from_iterable(rows), np.uint32), np.array(list(map(len, rows)))
+
+    def _checked(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray] | None:
         probe = texts[len(texts) // 2][:CHECK_CHARS]
         flat, offsets = self._fast.encode_batch_flat([*texts, probe], split_special_tokens=True)
         ids, starts = np.frombuffer(flat, "<u4"), np.frombuffer(offsets, "<i8")[:-1]
-        if ids[starts[-1] :].tolist() != self.tokenizer.encode(probe):
-            raise RuntimeError(f"fastokens and tokenizers give different ids for {probe!r}")
-        return ids[: starts[-1]], np.diff(starts)
+        same = ids[starts[-1] :].tolist() == self.tokenizer.encode(probe)
+        return (ids[: starts[-1]], np.diff(starts)) if same else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from llm.errors import UserError
 from llm.prep.inputs import PIECE_BYTES
-from llm.prep.readers import Broken, Share, Text, from_record
+from llm.prep.readers import Options, Record, Share, from_record, wanted_columns
 
 PREFIX = "hf:"
 
@@ -15,14 +15,14 @@ PREFIX = "hf:"
 @dataclass(frozen=True)
 class HubSource:
     name: str  # hf:NAME[:CONFIG[:SPLIT]]
-    text_field: str
+    options: Options
     num_pieces: int
     stamp: str  # changes with the data set's files
 
     @classmethod
-    def find(cls, name: str, text_field: str) -> "HubSource":
+    def find(cls, name: str, options: Options) -> "HubSource":
         dataset, stamp = _open(name)
-        return cls(name, text_field, dataset.num_shards, stamp)
+        return cls(name, options, dataset.num_shards, stamp)
 
     def __str__(self) -> str:
         return self.name
@@ -32,14 +32,14 @@ class HubSource:
         """A guess."""
         return self.num_pieces * PIECE_BYTES
 
-    def read(self, share: Share) -> Iterator[Text | Broken]:
+    def read(self, share: Share) -> Iterator[Record]:
         dataset = _open(self.name)[0].shard(share.of, share.number)
-        if self.text_field in (dataset.column_names or ()):  # so that no picture or sound is decoded
-            dataset = dataset.select_columns([self.text_field])
+        if columns := wanted_columns(dataset.column_names or (), self.options):
+            dataset = dataset.select_columns(columns).decode(False)
         place, number = f"{self.name}, file {share.number + 1}, record {{}}".format, 0
         try:
             for number, record in enumerate(dataset, 1):
-                yield from_record(record, self.text_field, partial(place, number))
+                yield from_record(record, self.options, partial(place, number))
         except Exception as error:  # each of its readers raises kinds of its own
             raise UserError(f"{place(number + 1)} cannot be read: {error}") from None
 

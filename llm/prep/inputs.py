@@ -75,13 +75,16 @@ def find_file(name: str) -> File | None:
 
 
 def expand(name: str) -> list[list[File]]:
-    """The files that a name or a glob matches, or else those of each folder. A named file is a list of its own."""
+    """For each file or folder that a name or a glob matches, its files."""
     if "://" in name:
         return _expand_url(name)
     if (path := user_path(name)).exists() and not (path.is_file() or path.is_dir()):
         raise UserError(f"{name} is a pipe or a device, and inputs are read more than once. Save it to a file.")
     matches = [path] if path.exists() else list(map(Path, sorted(glob.glob(str(path), recursive=True))))  # noqa: PTH207
-    return [[_local(match)] for match in matches if match.is_file()] or list(map(_folder, matches))
+    groups = [[_local(match)] if match.is_file() else _folder(match) for match in matches if match.exists()]
+    if matches and not any(groups):
+        raise UserError(f"{name} holds no files.")
+    return list(filter(None, groups))
 
 
 def _local(path: Path) -> File:
@@ -94,8 +97,6 @@ def _folder(folder: Path) -> list[File]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".")]
         paths += [Path(parent, name) for name in names if not name.startswith(".")]
-    if not paths:
-        raise UserError(f"{folder} holds no files.")
     return list(map(_local, sorted(paths)))
 
 

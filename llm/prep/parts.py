@@ -6,7 +6,7 @@ no other input, and a job that is started again keeps it.
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,12 +19,14 @@ from pydantic import BaseModel
 
 from llm.data.shards import token_dtype
 from llm.data.tokenizer import Tokenizer
+from llm.errors import UserError
 from llm.files import flush, replace_text
 from llm.prep.encode import BulkEncoder
 from llm.prep.inputs import PIECE_BYTES
 from llm.prep.passages import Cutting
+from llm.prep.pictures import Illustrated, Stored
 from llm.prep.readers import Broken, Text
-from llm.prep.sources import Corpus, Piece
+from llm.prep.sources import Corpus, Document, Piece
 from llm.prep.token_files import Ids, TokenSource
 
 BATCH_CHARS = 1 << 21
@@ -32,6 +34,7 @@ PART_CHARS = 1 << 28
 UNIT_CHARS = 256  # what a unit counts for beside its text, so that a batch or a part of tiny ones is bounded too
 CHARS_PER_ID = 4
 UNIT = np.dtype([("hash", "<u8"), ("more_hash", "<u8"), ("tokens", "<u4"), ("chars", "<u4"), ("opens", "?")])
+IMAGE = np.dtype([("unit", "<u8"), ("offset", "<u8"), ("bytes", "<u8"), ("height", "<u4"), ("width", "<u4")])
 
 
 class Part(BaseModel):
@@ -39,12 +42,16 @@ class Part(BaseModel):
     documents: int  # that were read, the skipped ones too
     tokens: int
     skipped: dict[str, int]
+    image_bytes: int = 0
 
     def index(self, folder: Path) -> np.ndarray:
         return np.fromfile(folder / f"{self.name}.units", UNIT)
 
-    def ids_path(self, folder: Path) -> Path:
-        return folder / f"{self.name}.ids"
+    def contents(self, folder: Path) -> list[Path]:
+        """Its ids and, if it has images, their files and an IMAGE for each."""
+        return [
+            folder / f"{self.name}.{suffix}" for suffix in ("ids", "files", "images")[: 3 if self.image_bytes else 1]
+        ]
 
 
 class Progress(BaseModel):
@@ -53,7 +60,7 @@ class Progress(BaseModel):
 
 
 class Unit(NamedTuple):
-    content: str | np.ndarray
+    content: str | np.ndarray | list[str | Stored]
     before: str | None  # the text just before it, or None where it opens its document
 
 
@@ -69,7 +76,7 @@ class Task:
 
     @property
     def size(self) -> int:
-        return sum(piece.size for piece in self.pieces)
+        return sum(piece.work for piece in self.pieces)
 
     def progress(self, folder: Path) -> Progress:
         path = folder / f"{self.key}.json"
@@ -78,7 +85,11 @@ class Task:
     def usable_progress(self, folder: Path, skip_bad: bool) -> Progress:
         progress = self.progress(folder)
         allowed = skip_bad or all(set(part.skipped) <= {"empty"} for part in progress.parts)
-        return progress if allowed and all(part.ids_path(folder).exists() for part in progress.parts) else Progress()
+        return (
+            progress
+            if allowed and all(path.exists() for part in progress.parts for path in part.contents(folder))
+            else Progress()
+        )
 
 
 def tasks_of(corpus: Corpus, cutting: Cutting, tokenizer: Tokenizer) -> list[Task]:
@@ -86,7 +97,7 @@ def tasks_of(corpus: Corpus, cutting: Cutting, tokenizer: Tokenizer) -> list[Tas
     groups: list[list[Piece]] = []
     room = 0
     for piece in corpus.pieces():
-        size = PIECE_BYTES + 1 if isinstance(piece.source, TokenSource) else piece.size + 4096
+        size = PIECE_BYTES + 1 if isinstance(piece.source, TokenSource) else piece.work + 4096
         if size > room:
             groups.append([])
             room = PIECE_BYTES
@@ -105,18 +116,27 @@ def encode_task(task: Task, folder: Path, encode: BulkEncoder, skip_bad: bool) -
     while not progress.finished:
         with _PartWriter(folder, f"{task.key}-{len(progress.parts)}", encode) as writer:
             for document in remaining:
-                if not isinstance(document, Broken):
-                    writer.add(_units(document, task.cutting))
+                if not isinstance(units := _read(document, task.cutting), Broken):
+                    writer.add(units)
                 elif skip_bad:
-                    writer.add(iter(()), document.reason)
+                    writer.add((), units.reason)
                 else:
-                    raise document.error()
+                    raise units.error()
                 if writer.chars >= PART_CHARS:
                     break
             else:
                 progress.finished = True
             progress.parts.append(writer.finish())
         replace_text(record, progress.model_dump_json())
+
+
+def _read(document: Document, cutting: Cutting) -> Iterable[Unit] | Broken:
+    if not isinstance(document, Illustrated):
+        return document if isinstance(document, Broken) else _units(document, cutting)
+    try:
+        return [Unit(document.loaded(), None)]
+    except UserError as error:
+        return Broken("bad image", document.place, str(error).rstrip("."))
 
 
 def _units(document: Text | Ids, cutting: Cutting) -> Iterator[Unit]:
@@ -139,14 +159,13 @@ class _PartWriter(ThreadPoolExecutor):
         super().__init__(1)
         self._encode, self._dtype = encode, token_dtype(encode.tokenizer.vocab_size)
         self._part, self._skipped = Part(name=name, documents=0, tokens=0, skipped={}), Counter[str]()
-        self._paths = self._part.ids_path(folder), folder / f"{name}.units"
-        for path in self._paths:
-            path.write_bytes(b"")
+        self._folder, self._num_units = folder, 0
+        self._paths: set[Path] = set()
         self._batch: list[Unit] = []
         self._writing: Future[None] | None = None
         self.chars = self._sent_chars = 0
 
-    def add(self, units: Iterator[Unit], reason_if_none: str = "empty") -> None:
+    def add(self, units: Iterable[Unit], reason_if_none: str = "empty") -> None:
         self._part.documents += 1
         before = self.chars
         for unit in units:
@@ -160,6 +179,7 @@ class _PartWriter(ThreadPoolExecutor):
     def finish(self) -> Part:
         self._send()
         self._send()
+        self._append(ids=b"", units=b"")
         for path in self._paths:
             flush(path)
         return self._part.model_copy(update={"skipped": dict(self._skipped)})
@@ -173,24 +193,65 @@ class _PartWriter(ThreadPoolExecutor):
 
     def _write(self, batch: list[Unit], index: np.ndarray) -> None:
         contents: list = [unit.content for unit in batch]
-        if isinstance(contents[0], str):
+        if all(isinstance(content, str) for content in contents):
             ids, index["tokens"] = self._encode(contents, [unit.before or "" for unit in batch])
         else:
-            ids, index["tokens"] = np.concatenate(contents), list(map(len, contents))
-        for path, array in zip(self._paths, (ids.astype(self._dtype), index), strict=True):
-            with path.open("ab") as file:
-                file.write(array.tobytes())
+            rows = contents if isinstance(contents[0], np.ndarray) else self._with_images(batch)
+            ids, index["tokens"] = np.concatenate(rows), list(map(len, rows))
+        self._append(ids=ids.astype(self._dtype).tobytes(), units=index.tobytes())
         self._part.tokens += len(ids)
+        self._num_units += len(batch)
+
+    def _with_images(self, batch: list[Unit]) -> list[np.ndarray]:
+        """Each unit's ids. An image takes one, and goes to the part's other files."""
+        from llm.data.images import markers
+
+        units = [unit.content if isinstance(unit.content, list) else [unit.content] for unit in batch]
+        texts = [
+            (unit, part) for unit, parts in zip(batch, units, strict=True) for part in parts if isinstance(part, str)
+        ]
+        ids, lengths = self._encode([*(text for _, text in texts), ""], [*(unit.before or "" for unit, _ in texts), ""])
+        encoded, marker = iter(np.split(ids, lengths.cumsum())), np.array([markers(self._encode.tokenizer).image])
+        rows, images, files = [], [], []
+        for number, parts in enumerate(units, self._num_units):
+            row: list[np.ndarray] = []
+            for part in parts:
+                if isinstance(part, Stored):
+                    images.append((number, sum(map(len, row)), len(part.data), part.height, part.width))
+                    files.append(part.data)
+                row.append(marker if isinstance(part, Stored) else next(encoded))
+            rows.append(np.concatenate(row))
+        self._append(files=b"".join(files), images=np.array(images, IMAGE).tobytes())
+        self._part.image_bytes += sum(map(len, files))
+        return rows
+
+    def _append(self, **contents: bytes) -> None:
+        for suffix, data in contents.items():
+            with (path := self._folder / f"{self._part.name}.{suffix}").open(
+                "ab" if path in self._paths else "wb"
+            ) as file:
+                file.write(data)
+            self._paths.add(path)
 
 
 def _chars(unit: Unit) -> int:
+    if isinstance(unit.content, list):
+        return sum(len(part if isinstance(part, str) else part.data) for part in unit.content)
     return len(unit.content) * (1 if isinstance(unit.content, str) else CHARS_PER_ID)
 
 
+def _digest(content: str | np.ndarray | list[str | Stored]) -> bytes:
+    """The first half decides the split. There one image must be on one side, whatever its captions."""
+    if not isinstance(content, list):
+        return hashlib.sha256(content.encode() if isinstance(content, str) else content.data).digest()[:16]
+    digests = [hashlib.sha256(part.encode() if isinstance(part, str) else part.data).digest() for part in content]
+    first = next(digest for digest, part in zip(digests, content, strict=True) if isinstance(part, Stored))
+    return first[:8] + hashlib.sha256(b"".join(digests)).digest()[:8]
+
+
 def _index(batch: list[Unit]) -> np.ndarray:
-    contents = (unit.content.encode() if isinstance(unit.content, str) else unit.content.data for unit in batch)
-    digests = np.frombuffer(b"".join([hashlib.sha256(content).digest() for content in contents]), ">u8")
     index = np.zeros(len(batch), UNIT)
-    index["hash"], index["more_hash"] = digests[::4], digests[1::4]
+    digests = np.frombuffer(b"".join([_digest(unit.content) for unit in batch]), ">u8")
+    index["hash"], index["more_hash"] = digests[::2], digests[1::2]
     index["chars"], index["opens"] = list(map(_chars, batch)), [unit.before is None for unit in batch]
     return index

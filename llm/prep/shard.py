@@ -21,6 +21,7 @@ from llm.data.shards import SPLITS, ShardManifest, ShardSet, token_dtype
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.files import LOCK, MANIFEST, STAGING, exclusive, flush, replace_text
+from llm.machine import own_cores
 from llm.prep.assemble import Assembled, Placed, Rules, assemble
 from llm.prep.dedup import mark_duplicates
 from llm.prep.encode import BulkEncoder
@@ -28,7 +29,7 @@ from llm.prep.parts import Task, encode_task, tasks_of
 from llm.prep.passages import Cutting
 from llm.prep.sources import Corpus
 from llm.prep.split import choose_threshold
-from llm.prep.team import Chore, Team, own_cores
+from llm.prep.team import Chore, Team
 
 VAL_FRACTION = 0.01
 SHARD_TOKENS = 1 << 28
@@ -77,18 +78,19 @@ class Workshop:
                 record, assemble(group, number, rules, self.tokenizer, self.parts, self.folder).model_dump_json()
             )
         for placed in group:
-            placed.part.ids_path(self.parts).unlink(missing_ok=True)
+            for path in placed.part.contents(self.parts):
+                path.unlink(missing_ok=True)
 
     def publish(self, manifest: ShardManifest) -> None:
         if _is_published(self.out, self.request):
             return
         replace_text(self.out / REQUEST, self.request)
-        for path in (*self.folder.glob("*.tokens"), *self.folder.glob("*.edges")):
+        for path in [path for split in SPLITS for path in self.folder.glob(f"{split}-*")]:
             path.rename(self.out / path.name)
         self.tokenizer.save(self.out / tokenizer_files.FOLDER)
         for path in (*(self.out / tokenizer_files.FOLDER).iterdir(), self.out):
             flush(path)
-        replace_text(self.out / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+        replace_text(self.out / MANIFEST, manifest.model_dump_json(indent=2, exclude_none=True) + "\n")
         flush(self.out)
 
 
@@ -199,18 +201,19 @@ def _placed(own_val: list[Task], tasks: list[Task], folder: Path) -> list[Placed
 
 def _groups(placed: list[Placed]) -> list[list[Placed]]:
     groups: list[list[Placed]] = []
-    room, total = 0, sum(entry.part.tokens for entry in placed)
+    room, total = 0, sum(entry.part.tokens + entry.part.image_bytes // 8 for entry in placed)
     for entry in placed:
         if room <= 0:
             groups.append([])
             room = min(SHARD_TOKENS, max(total // MIN_SHARDS, SHARD_TOKENS >> 6))
         groups[-1].append(entry)
-        room -= entry.part.tokens
+        room -= entry.part.tokens + entry.part.image_bytes // 8
     return groups
 
 
 def _manifest(results: list[Assembled], num_read: int, tokenizer: Tokenizer) -> ShardManifest:
     return ShardManifest(
+        version=2 if any(shard.images for result in results for shard in result.shards.values()) else 1,
         tokenizer_fingerprint=tokenizer.fingerprint,
         vocab_size=tokenizer.vocab_size,
         dtype=token_dtype(tokenizer.vocab_size).str,  # type: ignore[arg-type]
@@ -218,4 +221,5 @@ def _manifest(results: list[Assembled], num_read: int, tokenizer: Tokenizer) -> 
         skipped=dict(sorted(sum((Counter(result.skipped) for result in results), Counter[str]()).items())),
         read=num_read,
         divided=sum(result.divided for result in results),
+        trimmed=sum(result.trimmed for result in results),
     )

@@ -1,27 +1,32 @@
 """A corpus: the sources that INPUT arguments name, in a fixed order, and their pieces."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from llm.errors import UserError
-from llm.prep import hub, readers, token_files
+from llm.prep import hub, pictures, readers, token_files
 from llm.prep.hub import HubSource
 from llm.prep.inputs import PIECE_BYTES, File, expand, find_file
-from llm.prep.readers import Broken, Options, Share, Text
+from llm.prep.pictures import Illustrated
+from llm.prep.readers import Broken, Options, Record, Share
 from llm.prep.token_files import Ids, TokenSource, Vocabulary
 
 log = logging.getLogger(__name__)
 
 RECORDS = {".jsonl", ".ndjson", *readers.COLUMNS}
 # As plain text these would train on their syntax, without any error.
-UNSUPPORTED = {".tar", ".tgz", ".zip", ".xz", ".7z", ".lz4", ".pdf", ".docx", ".xlsx", ".pkl", ".npz", ".pt"}
+UNSUPPORTED = {".tsv", ".tgz", ".zip", ".xz", ".7z", ".lz4", ".pdf", ".docx", ".xlsx", ".pkl", ".npz", ".pt"}
+TEXTS = {".txt", ".md", ".rst", ".html", ""}
+LIST_FACTOR = 128
 
-Document = Text | Ids | Broken
+Document = Record | Ids
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,19 @@ class FileSource:
     def size(self) -> int:
         return self.file.size
 
+    @cached_property
+    def work(self) -> int:
+        """In bytes. A list of images' paths stands for far more than its own."""
+        may_list = (
+            self.options.images and self.file.kind in readers.JSON_LINES and self.size > PIECE_BYTES // LIST_FACTOR
+        )
+        return self.size * (LIST_FACTOR if may_list and isinstance(_first(self.file, self.options), Illustrated) else 1)
+
     @property
     def num_pieces(self) -> int:
-        return -(-self.size // PIECE_BYTES) if self.size > PIECE_BYTES and readers.is_divisible(self.file) else 1
+        return -(-self.work // PIECE_BYTES) if self.work > PIECE_BYTES and readers.is_divisible(self.file) else 1
 
-    def read(self, share: Share) -> Iterator[Text | Broken]:
+    def read(self, share: Share) -> Iterator[Record]:
         return readers.read_file(self.file, share, self.options)
 
 
@@ -57,6 +70,10 @@ class Piece(NamedTuple):
     def size(self) -> int:
         return self.source.size // self.share.of
 
+    @property
+    def work(self) -> int:
+        return getattr(self.source, "work", self.source.size) // self.share.of
+
     def read(self) -> Iterator[Document]:
         return self.source.read(self.share)
 
@@ -72,12 +89,13 @@ class Corpus:
         text_field: str = "text",
         separator: str | None = None,
         vocabulary: Vocabulary | None = None,
+        images: bool = True,
     ) -> "Corpus":
         """Each file counts once. Files of ids are accepted only with their `vocabulary`."""
-        options, found = Options(text_field, separator), dict[str, File | HubSource]()
+        options, found = Options(text_field, separator, images), dict[str, File | HubSource]()
         for name in map(str, inputs):
             if name.startswith(hub.PREFIX) and "://" not in name:
-                found[name] = HubSource.find(name, text_field)
+                found[name] = HubSource.find(name, options)
             else:
                 found |= {file.identity: file for file in _files(name, options)}
         sources: list[Source] = []
@@ -90,9 +108,13 @@ class Corpus:
                 sources += token_files.token_sources([item for item in run if isinstance(item, File)], vocabulary)
         return cls(sources)
 
-    def check_separator(self, separator: str | None) -> None:
-        if separator and not any(isinstance(s, FileSource) and readers.is_plain_text(s.file) for s in self.sources):
+    def check_options(self, text_field: str, separator: str | None) -> None:
+        texts = [s for s in self.sources if not isinstance(s, TokenSource)]
+        are_plain = {isinstance(source, FileSource) and readers.is_plain_text(source.file) for source in texts}
+        if separator and True not in are_plain:
             raise UserError("--separator divides plain text files, and the input has none. Leave it out.")
+        if text_field != Options().text_field and False not in are_plain:
+            raise UserError("--text-field is for records, and no input's name ends in .jsonl, .parquet or the like.")
 
     @property
     def size(self) -> int:
@@ -108,14 +130,30 @@ class Corpus:
         return [Piece(source, Share(number, count)) for source, count in counted for number in range(count)]
 
 
+def _unbraced(name: str) -> list[str]:
+    """WebDataset's `{000..123}`, as a shell expands it. Each must exist."""
+    if not (match := re.search(r"\{(\d{1,7})\.\.(\d{1,7})\}", name)) or find_file(name):
+        return [name]
+    names = []
+    for number in range(int(match[1]), int(match[2]) + 1):
+        names.append(f"{name[: match.start()]}{number:0{len(match[1])}}{name[match.end() :]}")
+        if not expand(names[-1]):
+            raise UserError(f"{File(names[-1], 0, '')}: no such file or folder.")
+    return names
+
+
 def _files(name: str, options: Options) -> list[File]:
-    groups = expand(name) or [[file] for file in [find_file(f"{name}.bin")] if file]  # Megatron's are named so
+    groups = [group for each in _unbraced(name) for group in expand(each)] or [
+        [file] for file in [find_file(f"{name}.bin")] if file
+    ]  # Megatron's are named so
     if not groups:
         raise UserError(f"{File(name, 0, '')}: no such file or folder.")
     files = [file for group in groups for file in _data_among(group, name, options) if not token_files.is_sidecar(file)]
     if not files:
         raise UserError(f"{groups[0][0]} only describes a file of ids. Give that file.")
     for file in files:
+        if file.kind in pictures.KINDS:
+            raise UserError(f'{file} is an image. List it in a JSONL file, as {{"image": PATH, "text": CAPTION}}.')
         if file.kind in UNSUPPORTED:
             raise UserError(f"{file}: {file.kind} files are not supported. Convert it to text, JSONL or Parquet.")
     return files
@@ -123,17 +161,29 @@ def _files(name: str, options: Options) -> list[File]:
 
 def _data_among(files: list[File], folder: str, options: Options) -> list[File]:
     """A data set's folder also holds its README and its metadata, which are not training text."""
-    kinds = {file.kind for file in files}
-    main = next((group for group in (RECORDS, token_files.KINDS, readers.TABLES) if group & kinds), None)
+    files = [file for file in files if file.kind not in pictures.KINDS] or files[:1]  # records may name those
+    kinds, paths = {file.kind for file in files}, {file.path for file in files}
+    main = next((group for group in (RECORDS, token_files.KINDS, readers.TABLES, {".tar"}) if group & kinds), None)
+    if any(file.kind == ".json" and file.codec for file in files):  # as C4's are named
+        main = RECORDS
+    if main is token_files.KINDS and (texts := [f for f in files if f.kind in TEXTS and not _is_about(f)]):
+        raise UserError(
+            f"{folder} holds both ids and text, such as {texts[0].path.name}. Name the files that you mean."
+        )
     if main is None or len(files) == 1:
         return files
 
+    def has_text(file: File) -> bool:
+        return not isinstance(_first(file, options), Broken | None)
+
     def is_data(file: File) -> bool:
+        if file.kind == ".parquet" and file.path.with_suffix(".tar") in paths:  # img2dataset's metadata
+            return False
         if file.kind in main or token_files.is_sidecar(file):
             return True
-        if main is token_files.KINDS or file.path.stem.upper() in ("README", "LICENSE", "LICENCE"):
+        if main is token_files.KINDS or _is_about(file):
             return False
-        return bool(file.kind == ".txt" or file.codec) or (not readers.is_plain_text(file) and _has_text(file, options))
+        return bool(file.kind == ".txt" or file.codec) or (not readers.is_plain_text(file) and has_text(file))
 
     data = dict.fromkeys(filter(is_data, files))
     if others := sorted(file.path.name for file in files if file not in data):
@@ -143,7 +193,11 @@ def _data_among(files: list[File], folder: str, options: Options) -> list[File]:
     return list(data)
 
 
-def _has_text(file: File, options: Options) -> bool:
+def _is_about(file: File) -> bool:
+    return file.path.stem.upper() in ("README", "LICENSE", "LICENCE")
+
+
+def _first(file: File, options: Options) -> Record | None:
     with suppress(UserError):
-        return not isinstance(next(readers.read_file(file, Share(), options), ()), Broken)
-    return False
+        return next(readers.read_file(file, Share(), options), None)
+    return None

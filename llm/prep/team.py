@@ -35,11 +35,6 @@ class Chore(NamedTuple):
     args: tuple[Any, ...] = ()
 
 
-def own_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-
-
 class Team(ExitStack):
     def __init__(self, workshop: Any, claims: Path, processes: int, threads: int) -> None:
         """Each process gets a copy of `workshop`. With one process, it is this one."""

@@ -5,11 +5,12 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy
 
 from llm.errors import UserError
 from llm.prep.inputs import PIECE_BYTES, File
@@ -145,15 +146,20 @@ def _identify(file: File, vocabulary: Vocabulary) -> TokenSource:
     if magic in LLMC:
         return _sized(file, 1024, LLMC[magic], count, vocabulary)
     if magic == int.from_bytes(b"\x93NUM", "little", signed=True):
-        with file.open() as stream:
-            old = np.lib.format.read_magic(stream) == (1, 0)
-            shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
-                stream
-            )
-            if len(shape) != 1 or dtype.kind not in "iu":
-                raise UserError(f"{file} holds {dtype} of shape {shape}, not one row of ids. Leave it out.")
-            return _sized(file, stream.tell(), dtype.str, shape[0], vocabulary)
+        return _numpy(file, vocabulary)
     return _raw(file, vocabulary)
+
+
+def _numpy(file: File, vocabulary: Vocabulary) -> TokenSource:
+    with file.open() as stream:
+        try:
+            is_old = npy.read_magic(stream) == (1, 0)
+            shape, _, dtype = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(stream)
+        except ValueError:
+            raise UserError(f"{file} is cut off or damaged. Get it again.") from None
+        if len(shape) != 1 or dtype.kind not in "iu":
+            raise UserError(f"{file} holds {dtype} of shape {shape}, not one row of ids. Leave it out.")
+        return _sized(file, stream.tell(), dtype.str, shape[0], vocabulary)
 
 
 def _sized(file: File, header: int, dtype: str, count: int, vocabulary: Vocabulary) -> TokenSource:
@@ -251,6 +257,12 @@ def _datatrove_edges(index: File, share: Share, width: int) -> np.ndarray:
 
 
 def _olmo_edges(index: File, share: Share, width: int) -> np.ndarray:
+    own = share.range(len(edges := _all_olmo_edges(index)) - 1)
+    return edges[own.start : own.stop + 1]
+
+
+@lru_cache(1)
+def _all_olmo_edges(index: File) -> np.ndarray:
     from pyarrow import ArrowException, csv
 
     options = {"read_options": csv.ReadOptions(autogenerate_column_names=True)}
@@ -260,5 +272,4 @@ def _olmo_edges(index: File, share: Share, width: int) -> np.ndarray:
             ends = csv.read_csv(stream, convert_options=only, **options)["f1"].to_numpy()
     except (OSError, ArrowException):
         raise _mismatch(index, "its documents") from None
-    own = share.range(len(ends))
-    return np.concatenate([[0], ends])[own.start : own.stop + 1]
+    return np.concatenate([[0], ends])
