@@ -95,6 +95,8 @@ def score_data(lm: LanguageModel, data: Mixture, split: str, length: int, tokens
         totals, most = torch.zeros(3, dtype=torch.float64), min(part.num_tokens, tokens // len(data.sources))
         for batch in _shown(Loader(config, data).validation(part), "loss", math.ceil(most / length / rows)):
             inputs = to_device(batch, device)
+            if len(inputs.get("tiles_N3SS", ())):
+                raise UserError("`llm eval` does not score shards with images. Give --data with text.")
             hidden_BTD, _ = lm.model.hidden(inputs["tokens_BT"], inputs.get("positions_BT"))
             kept_BT = inputs["targets_BT"] != IGNORE
             nats = -log_probs(lm.model, hidden_BTD[kept_BT], inputs["targets_BT"][kept_BT])[0].sum().item()
