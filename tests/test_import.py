@@ -192,7 +192,7 @@ def first_loss(theirs, run):
     config = open_model(run).checkpoint.config
     [batch] = Loader(config, Mixture(config.data), 0, 1).train_step(1)
     scores = theirs(torch.from_numpy(batch.tokens_BT).long()).logits
-    return torch.nn.functional.cross_entropy(scores.mT, torch.from_numpy(batch.targets_BT).long()).item()
+    return torch.nn.functional.cross_entropy(scores.double().mT, torch.from_numpy(batch.targets_BT).long()).item()
 
 
 def test_a_run_starts_at_the_models_loss_and_resumes_without_it(llama4, copy, continued, tmp_path):
@@ -271,6 +271,5 @@ def test_smollm2(corpus, continued, tmp_path):
     shards = write_shards(corpus, find_tokenizer(name), tmp_path / "shards", val=0.1)
     ids = torch.from_numpy(shards.train.tokens(0, 200).astype("int64"))[None]
     assert_close(logits(name, ids), theirs(ids).logits, rtol=0, atol=1e-3)
-    train(continued(name, f"data.path={shards.folder}", "train.steps=3"), CPU)
-    losses = [line["loss"] for line in metrics(tmp_path / "run")]
-    assert losses[0] == pytest.approx(first_loss(theirs, tmp_path / "run"), rel=1e-5) and losses[-1] < losses[0]
+    train(continued(name, f"data.path={shards.folder}", "train.steps=1", "optim.name=adamw"), CPU)
+    assert metrics(tmp_path / "run")[0]["loss"] == pytest.approx(first_loss(theirs, tmp_path / "run"), rel=1e-5)

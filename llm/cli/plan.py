@@ -110,6 +110,8 @@ def _report(plans: list[Plan], sized: bool, launch: str | None, as_json: bool) -
     from llm.plan.cost import what_would_fit
 
     plan, notes = plans[0], explain.cautions(plans[0])
+    if plan.config.init_from:
+        notes.insert(0, "The loss is that of a run from random weights. It does not count what init_from has learnt.")
     if not plan.fits:
         notes.insert(
             0, f"This does not fit {plan.setting.num_ranks} x {plan.setting.device.name}. {what_would_fit(plan)}"

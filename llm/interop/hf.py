@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers.processors import TemplateProcessing
@@ -25,7 +26,7 @@ def export_hf(stored: StoredModel, out: Path, dtype: torch.dtype, file_bytes: in
         raise UserError(f"{stored.name} has model.vision, which this export cannot hold.")
     tokenizer, stops = stored.tokenizer, stored.stop_ids
     eos = stops if len(stops) > 1 else stops[0]
-    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": eos, "pad_token_id": tokenizer.pad_id}
+    ids: dict[str, Any] = {"bos_token_id": tokenizer.bos_id, "eos_token_id": eos, "pad_token_id": tokenizer.pad_id}
     fields = hf_config(stored.config, stored.context_length) | ids | {"dtype": str(dtype).removeprefix("torch.")}
     spare_ids = list(range(tokenizer.vocab_size, stored.config.vocab_size))  # rows that no text decodes from
     with new_folder(out, last=CONFIG) as folder:

@@ -32,7 +32,7 @@ _FIXED = {"hidden_act": "silu", "attention_bias": False}
 _ABSENT = {"mlp_bias": False, "quantization_config": None, "partial_rotary_factor": 1, "is_causal": True}
 
 # What transformers takes for a field that is left out. Asking it would take seconds.
-_LLAMA_DEFAULTS = {
+_LLAMA_DEFAULTS: dict[str, Any] = {
     "vocab_size": 32000,
     "hidden_size": 4096,
     "intermediate_size": 11008,
@@ -43,7 +43,7 @@ _LLAMA_DEFAULTS = {
     "rope_theta": 10_000.0,
     "tie_word_embeddings": False,
 }
-_LLAMA4_DEFAULTS = {
+_LLAMA4_DEFAULTS: dict[str, Any] = {
     "vocab_size": 202048,
     "hidden_size": 5120,
     "intermediate_size": 8192,

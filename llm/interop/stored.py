@@ -98,6 +98,8 @@ class TransformersModel(StoredModel):
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
         self.fields = self.read_json(CONFIG)
+        if not self.fields:
+            raise UserError(f"{name} has no settings in a {CONFIG}, so it is not a transformers model.")
         self.config, self.context_length = read_hf_config(self.fields, name)
 
     @property

@@ -63,9 +63,8 @@ def open_run(config: RunConfig, world: World) -> Iterator[Run]:
     is_new = not list_checkpoints(out)
     check_run_folder(out, resuming=not is_new)
     if is_new and not (mirror or config.cooldown_from):
-        plan_here(
-            pinned(config, data), data, world
-        )  # so that a mistake leaves nothing behind, and waits for no other node
+        # So that a mistake leaves nothing behind, and waits for no other node.
+        plan_here(pinned(config, data), data, world)
     with ExitStack() as stack:
         if world.is_main:
             stack.enter_context(exclusive(out))
