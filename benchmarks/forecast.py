@@ -54,7 +54,8 @@ def forecast(texts: list[str], folder: Path, vocab_size: int, ladder_flops: floa
     rungs = llm("sweep", base, "model.dim=64", "model.num_layers=2", "--flops", ladder_flops, "--out", folder / "sweep")
     made(folder / "law.json", "fit", folder / "sweep", "--out")
     flops = REACH * max(finished(Path(run))["flops"] for run in rungs["runs"])
-    return planned(folder, "far", "--flops", flops)
+    far = planned(folder, "far", "--flops", flops)
+    return far | {"forecast": llm("plan", folder / "far.yaml", "--law", folder / "law.json")["loss"]}
 
 
 def planned(folder: Path, name: str, *budget: object) -> dict:
@@ -83,8 +84,8 @@ def main() -> None:
     args, errors = parser.parse_args(), []
     for name, _, texts in (corpus.partition("=") for corpus in args.corpora):
         far = forecast(texts.split(","), args.out / name, args.vocab_size, args.ladder_flops)
-        errors.append(far["plan"].loss / far["loss"] - 1)
-        print(f"{name}: forecast {far['plan'].loss:.3f}, reached {far['loss']:.3f} ({errors[-1]:+.1%})", flush=True)
+        errors.append(far["forecast"] / far["loss"] - 1)
+        print(f"{name}: forecast {far['forecast']:.3f}, reached {far['loss']:.3f} ({errors[-1]:+.1%})", flush=True)
         for kind, run in rivals(args.out / name, args.minutes).items() if args.minutes else ():
             speed = (
                 f", {run['plan'].tokens_per_s / run['speed'] - 1:+.1%} tokens/s foreseen" if kind == "planned" else ""

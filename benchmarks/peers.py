@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from llm.config.schema import RunConfig
 from llm.data.batches import Batch
 from llm.engine.base import StepResult, squared_norm, to_device
-from llm.interop.names import hf_config
+from llm.interop.settings import hf_config
 from llm.parallel.weights import LocalWeights
 from llm.parallel.world import DTYPES, World
 from llm.parallel.zero import connect_deepspeed

@@ -13,6 +13,7 @@ import torch
 
 from benchmarks.peers import Peer, ShardedPeer
 from benchmarks.shapes import Shape
+from llm.config.schema import DataConfig
 from llm.data.batches import IGNORE, Loader
 from llm.data.mixture import Mixture
 from llm.data.shards import ShardSet
@@ -53,7 +54,7 @@ def trial(
         settings["optim.name"] = "adamw"
     elif "fp8" in name:
         settings["train.precision"] = "fp8"
-    setting = local_setting(world, shards.tokenizer.vocab_size, shards.train.num_tokens)
+    setting = local_setting(world, mixture := Mixture(DataConfig(path=data)))
     config = resolve(shape.config(data, "dense" in name or name == "llama", settings), setting)
     if world.size > 1:
         world.connect()
@@ -65,7 +66,7 @@ def trial(
         else ShardedPeer(config, world)
     )
     loader, rates = (
-        Loader(config, Mixture(config.data), world.rank, world.size),
+        Loader(config, mixture, world.rank, world.size),
         Schedule(config.optim, config.train.steps),
     )
     numbered = enumerate(loader.train_steps(1), 1)

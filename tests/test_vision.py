@@ -24,10 +24,11 @@ from llm.data.images import image_ids, image_size, markers, num_tiles, open_imag
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.files import write_json
+from llm.interop.names import Naming
 from llm.interop.settings import hf_config
-from llm.interop.vision import paired_head_dim, processor_files, read_vision, vision_name, with_vision
+from llm.interop.vision import processor_files, read_vision, vision_name, with_vision
 from llm.model.init import initialize
-from llm.model.roles import is_frozen, layer_of, role_of
+from llm.model.roles import layer_of, role_of
 from llm.model.vision import Vision, normalize
 from llm.plan.counts import encoder_params, total_params, vision_flops_per_tile, vision_params
 from llm.plan.shapes import resolve_model
@@ -71,9 +72,7 @@ def test_the_tower_equals_transformers(tokenizer):
     theirs = Llama4ForConditionalGeneration(Llama4Config.from_dict(fields)).eval()
     weights = {}
     for name, param in ours.named_parameters("vision"):
-        if width := paired_head_dim(name, VISION):
-            param = param.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
-        weights[vision_name(name)] = param
+        weights[vision_name(name)] = Naming("llama4", model_config()).theirs(name, param)
     missing, unexpected = theirs.load_state_dict(weights, strict=False)
     assert not unexpected and all(name.startswith("language_model.") for name in missing)
     expected = theirs.multi_modal_projector(theirs.vision_model(normalize(pixels).float()).last_hidden_state)
@@ -113,7 +112,7 @@ def test_what_learns_and_what_it_costs(frozen):
     spared = 2 * 9 * tower.adapter_in.weight.numel() if frozen else 2 * 36 * tower.encoder.patches.weight.numel()
     assert counter.get_total_flops() == vision_flops_per_tile(config) - spared
     for name, param in tower.named_parameters("vision"):
-        assert (param.grad is None) == is_frozen(name, config) == (frozen and "encoder" in name)
+        assert (param.grad is None) == (frozen and "encoder" in name)
 
 
 def test_bf16_follows_fp32():

@@ -25,7 +25,7 @@ def command(
     """Go from text to a trained model and its samples."""
     from llm.prep.sources import Corpus
 
-    corpus = Corpus.find(inputs, text_field) if inputs else None
+    corpus = Corpus.find(inputs, text_field, images=False) if inputs else None
 
     import llm
     from llm.data.shards import ShardSet

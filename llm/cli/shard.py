@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def command(
     inputs: Inputs,
-    tokenizer: Annotated[str, typer.Option(help="A tokenizer's folder, or its Hub name.")],
+    tokenizer: Annotated[str, typer.Option(help="A tokenizer's folder or Hub name, or any MODEL.")],
     out: Annotated[Path, typer.Option(help="A new folder. The same command continues it.")],
     val_fraction: Annotated[float | None, typer.Option(help="The share to hold out. [default: 0.01]")] = None,
     val: Annotated[list[str] | None, typer.Option(metavar="INPUT", help="Your own validation text instead.")] = None,
@@ -35,6 +35,9 @@ def command(
     """Tokenize a corpus into training and validation shards. Under torchrun or srun, the ranks share the work."""
     from rich.console import Console
 
+    from llm.checkpoint.manifest import list_checkpoints
+    from llm.data.tokenizer import FOLDER
+    from llm.files import MANIFEST, user_path
     from llm.prep.encode import find_tokenizer
     from llm.prep.shard import write_shards
     from llm.prep.sources import Corpus
@@ -45,7 +48,9 @@ def command(
     if id_bytes not in (None, 2, 4):
         raise UserError("--id-bytes must be 2 or 4.")
     _check_val_glob(inputs)
-    loaded = find_tokenizer(tokenizer)
+    folder = user_path(tokenizer)
+    folder = (list_checkpoints(folder) or [folder])[-1] / FOLDER
+    loaded = find_tokenizer(str(folder) if (folder.parent / MANIFEST).is_file() else tokenizer)
     vocabulary = Vocabulary(loaded.vocab_size, (*loaded.opening, loaded.eos_id), id_bytes)
     corpus, *own = (Corpus.find(names, text_field, separator, vocabulary, images) for names in (inputs, val) if names)
     sources = [source for either in (corpus, *own) for source in either.sources]

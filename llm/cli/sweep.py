@@ -20,11 +20,11 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Train a ladder of small models, for `llm fit`."""
-    from llm.config.load import load_config
+    from llm.train.init_from import load_run
 
     if hours and flops:
         raise UserError("Give one of --hours and --flops.")
-    settings = load_config(config, overrides or [], {"out": str(out)})
+    settings = load_run(config, overrides or [], {"out": str(out)})
 
     from llm.parallel.world import World
     from llm.train.sweep import sweep

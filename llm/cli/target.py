@@ -24,7 +24,7 @@ def planned_setting(config: RunConfig | None, data: Path | None, device: Device,
     if not 1 <= num_ranks <= 2**20:
         raise UserError("--gpus must be from 1 to 1,048,576.")
     if data or (config and any(Path(path).is_dir() for path in config.data.paths)):
-        mixture = Mixture(config.data if config else DataConfig(path=str(data)))
-        return Setting(device, num_ranks, mixture.vocab_size, mixture.supply)
+        mixture = Mixture(config.data, config.model.vision) if config else Mixture(DataConfig(path=str(data)))
+        return Setting(device, num_ranks, mixture.vocab_size, mixture.supply, image_share=mixture.image_share)
     vocab_size = config.model.vocab_size if config and config.model.vocab_size != AUTO else ASSUMED_VOCAB
     return Setting(device, num_ranks, vocab_size)

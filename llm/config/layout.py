@@ -102,6 +102,8 @@ def _problems(config: RunConfig, num_ranks: int) -> Iterator[str]:
             yield f"parallel.engine={parallel.engine} only shards over the data, and cannot take {named(used[0])}"
         if config.train.precision == "fp16":
             yield f"parallel.engine={parallel.engine} does not train in train.precision=fp16"
+    if model.vision and (used := [key for key in ("tensor", "context", "pipeline") if getattr(grid, key) > 1]):
+        yield f"a model with model.vision cannot take {named(used[0])}"
     if grid.expert > 1 and model.num_experts not in range(grid.expert, model.num_experts + 1, grid.expert):
         yield f"{named('expert')} cannot share model.num_experts={model.num_experts} equally"
     if (stage := grid.shard * grid.sequence) % grid.expert:

@@ -193,6 +193,8 @@ class DataConfig(Section):
     """Tokens in a sequence. Auto: grows with `model.dim`, from 256 to 8192."""
     mask_documents: bool = False
     """Keep attention within each document, and restart positions there."""
+    image_share: Annotated[NonNegative, Field(le=1)] = AUTO
+    """The share of tokens that are image patches, for estimates of time. Auto: that of the shards, or else 0.25."""
 
     @property
     def paths(self) -> list[str]:

@@ -33,6 +33,15 @@ class Batch(NamedTuple):
     patch_places: np.ndarray | None = None
 
 
+def with_blank_images(batch: Batch, config: RunConfig, share: float) -> Batch:
+    """For trials without data: this share of the tokens become patches, if the run has images."""
+    if not ((vision := config.model.vision) and config.data.image_share):
+        return batch
+    count = int(share * batch.tokens_BT.size) // vision.tokens_per_tile
+    tiles = np.zeros((count, 3, vision.tile_size, vision.tile_size), np.uint8)
+    return batch._replace(tiles_N3SS=tiles, patch_places=np.arange(count * vision.tokens_per_tile))
+
+
 class Loader:
     def __init__(self, config: RunConfig, data: Mixture, rank: int = 0, num_ranks: int = 1) -> None:
         """Ranks that work on the same sequences get the same batches."""
@@ -44,6 +53,7 @@ class Loader:
         self._micro_size = micro_batch_size(config, self._share)
         self._block_steps = max(1, PLACED_AT_ONCE // self._share)
         self._places = lru_cache(2)(self._block_places)
+        self._has_images = any(split.num_images for source in data.sources for split in source.splits.values())
         self._decoders = ThreadPoolExecutor(min(MAX_DECODERS, max(1, own_cores() // 2)))
 
     def train_step(self, step: int) -> list[Batch]:
@@ -105,7 +115,7 @@ class Loader:
             columns, starts = np.arange(self._seq_len), np.zeros_like(batch.tokens_BT)
             starts[:, 1:] = (ids[:, :-2] == self._data.tokenizer.eos_id) * columns[1:]
             batch = batch._replace(positions_BT=columns - np.maximum.accumulate(starts, axis=1))
-        if not (vision := self._config.model.vision):
+        if not ((vision := self._config.model.vision) and self._has_images):
             return batch
         tiles, places = [np.empty((0, 3, vision.tile_size, vision.tile_size), np.uint8)], [np.empty(0, np.int64)]
         for row, own in enumerate(pictures):

@@ -54,6 +54,13 @@ class Mixture:
         pairs = zip(self.sources, self.weights, strict=True)
         return min(round((self.packing(s.train) or s.train).num_tokens / weight) for s, weight in pairs if weight)
 
+    @property
+    def image_share(self) -> float:
+        """At the first weights. It is 0 only if no source has images."""
+        packings = [self.packing(source.train) for source in self.sources]
+        shares = [weight * own.patch_share for weight, own in zip(self.weights, packings, strict=True) if own]
+        return max(round(sum(shares), 3), 0.001) if shares else 0.0
+
     def packing(self, split: Split) -> Packing | None:
         """Of a split with images."""
         if split.num_images and split not in self._packings:

@@ -34,9 +34,17 @@ class Packing:
         self.bounds = lru_cache(1)(self._bounds)
 
     @cached_property
+    def image_tokens(self) -> int:
+        return sum(int(self._lengths(pictures).sum()) for _, _, pictures in self._split.layouts())
+
+    @property
     def num_tokens(self) -> int:
-        added = (int((self._lengths(pictures) - 1).sum()) for _, _, pictures in self._split.layouts())
-        return self._split.num_tokens + sum(added)
+        return self._split.num_tokens - self._split.num_images + self.image_tokens
+
+    @property
+    def patch_share(self) -> float:
+        """Counting three markers for each image."""
+        return (self.image_tokens - 3 * self._split.num_images) / self.num_tokens
 
     def read(self, number: int, seq_len: int) -> tuple[np.ndarray, Pictures]:
         """`seq_len` ids and one more, with padding at the end."""

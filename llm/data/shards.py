@@ -142,7 +142,7 @@ class Split:
         if not (shard := self._shards[number]).images:
             return
         path, first = self.folder / f"{shard.name}.images", int(self._starts[number])
-        pictures = np.memmap(path.with_suffix(".pictures"), PICTURE, "r").view(np.ndarray)
+        pictures = np.memmap(str(path.with_suffix(".pictures")), PICTURE, "r").view(np.ndarray)
         low, high = (bisect_left(pictures["offset"], offset - first) for offset in (start, stop))
         with path.open("rb") as file:
             at = file.seek(int(pictures["end"][low - 1]) if low else 0)

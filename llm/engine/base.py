@@ -27,7 +27,7 @@ from llm.kernels.experts import Dispatcher, grouped
 from llm.kernels.loss import ChunkedLoss, Loss, VocabPart, choose_softmax
 from llm.model.decoder import Decoder, Kernels
 from llm.model.init import initialize
-from llm.model.roles import layer_of
+from llm.model.roles import is_frozen, layer_of
 from llm.optim.optimizer import Optimizer
 from llm.parallel.blocks import prepare_blocks
 from llm.parallel.pieces import Piece
@@ -213,13 +213,13 @@ class Engine(ABC):
         return StepResult(float(loss), norm, applied, busiest, dead, details)
 
     def _squared_norms(self, grads: dict[str, Tensor] | None) -> Tensor:
-        """This rank's part of them: for the embedding, for each block, and for the head with its norm."""
+        """This rank's part of them: for the embedding with any image tower, each block, and the head and its norm."""
         parts: list[list[Tensor]] = [[] for _ in range(self.config.model.num_layers + 2)]
         if grads is None:
             return torch.full((len(parts),), math.nan, device=self.world.device)
         for name, piece in self.weights.pieces().items():
-            row = layer_of(name) + 1 if name.startswith("layers.") else 0 if name.startswith("embedding.") else -1
-            parts[row] += [] if piece.is_copy else [grads[name]]
+            row = layer_of(name) + 1 if name.startswith("layers.") else -1 if name.startswith(("head.", "norm.")) else 0
+            parts[row] += [] if piece.is_copy or is_frozen(name, self.config) else [grads[name]]
         nothing = next(iter(grads.values())).new_zeros(1)
         return torch.stack([squared_norm(part or [nothing]) for part in parts]).to(self.world.device)
 

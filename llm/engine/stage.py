@@ -37,10 +37,17 @@ class Stage(nn.Module):
             block.register_forward_hook(lambda block, args, out, row=int(name) + 1: self._measure(row, out[0]))
 
     def forward(
-        self, x_BTD: Tensor | None = None, *, tokens_BT: Tensor, targets_BT: Tensor, positions_BT: Tensor | None = None
+        self,
+        x_BTD: Tensor | None = None,
+        *,
+        tokens_BT: Tensor,
+        targets_BT: Tensor,
+        positions_BT: Tensor | None = None,
+        **images: Tensor,
     ) -> Tensor:
         """The residual stream or, from the last stage, the number to differentiate."""
         tally = self.tally
+        x_BTD = self.model.embed(tokens_BT, **images) if images else x_BTD
         out, stats = self.model(tokens_BT, targets_BT, positions_BT, x_BTD)
         if self.model.is_last:
             tally.nats += out.detach()

@@ -58,12 +58,12 @@ def open_data(stored: StoredModel, path: str | None, split: str) -> Mixture:
     """The shards at `path`, or else those that the model was trained on."""
     checkpoint = stored.checkpoint
     if path is not None:
-        data = Mixture(DataConfig(path=path or "."))
+        data = Mixture(DataConfig(path=path or "."), stored.config.vision)
     elif checkpoint is None:
         raise UserError(f"{stored.name} has no data of its own. Give --data with shards, or --tasks.")
     else:
         try:
-            data = Mixture(checkpoint.config.data)
+            data = Mixture(checkpoint.config.data, stored.config.vision)
         except UserError as error:
             raise UserError(f"The run's data cannot be opened, so give --data. {error}") from None
     if data.tokenizer_fingerprint != stored.tokenizer.fingerprint:
@@ -95,9 +95,9 @@ def score_data(lm: LanguageModel, data: Mixture, split: str, length: int, tokens
         totals, most = torch.zeros(3, dtype=torch.float64), min(part.num_tokens, tokens // len(data.sources))
         for batch in _shown(Loader(config, data).validation(part), "loss", math.ceil(most / length / rows)):
             inputs = to_device(batch, device)
-            if len(inputs.get("tiles_N3SS", ())):
-                raise UserError("`llm eval` does not score shards with images. Give --data with text.")
-            hidden_BTD, _ = lm.model.hidden(inputs["tokens_BT"], inputs.get("positions_BT"))
+            images = [inputs[key] for key in ("tiles_N3SS", "patch_places") if key in inputs]
+            x_BTD = lm.model.embed(inputs["tokens_BT"], *images) if images else None
+            hidden_BTD, _ = lm.model.hidden(inputs["tokens_BT"], inputs.get("positions_BT"), x_BTD=x_BTD)
             kept_BT = inputs["targets_BT"] != IGNORE
             nats = -log_probs(lm.model, hidden_BTD[kept_BT], inputs["targets_BT"][kept_BT])[0].sum().item()
             totals += totals.new_tensor([nats, *count(batch, lm.tokenizer)])

@@ -10,30 +10,32 @@ from tokenizers.processors import TemplateProcessing
 
 from llm.checkpoint.tensors import save_tensors
 from llm.data.tokenizer import Tokenizer
-from llm.errors import UserError
 from llm.files import new_folder, write_json
 from llm.interop.card import model_card
 from llm.interop.names import Naming
 from llm.interop.settings import hf_config
 from llm.interop.stored import CONFIG, GENERATION, INDEX, WEIGHTS_FILE, StoredModel
+from llm.interop.vision import processor_files, with_vision
 from llm.model.decoder import Decoder
 
 FILE_BYTES = 1 << 30
 
 
 def export_hf(stored: StoredModel, out: Path, dtype: torch.dtype, file_bytes: int = FILE_BYTES) -> None:
-    if stored.config.vision:
-        raise UserError(f"{stored.name} has model.vision, which this export cannot hold.")
     tokenizer, stops = stored.tokenizer, stored.stop_ids
     eos = stops if len(stops) > 1 else stops[0]
     ids: dict[str, Any] = {"bos_token_id": tokenizer.bos_id, "eos_token_id": eos, "pad_token_id": tokenizer.pad_id}
     fields = hf_config(stored.config, stored.context_length) | ids | {"dtype": str(dtype).removeprefix("torch.")}
+    text_fields, vision = fields, stored.config.vision
+    fields = with_vision(fields, vision, tokenizer) if vision else fields
     spare_ids = list(range(tokenizer.vocab_size, stored.config.vocab_size))  # rows that no text decodes from
     with new_folder(out, last=CONFIG) as folder:
-        _write_weights(stored, Naming(fields["model_type"], stored.config.head_dim), folder, dtype, file_bytes)
+        _write_weights(stored, Naming(fields["model_type"], stored.config), folder, dtype, file_bytes)
         (_as_in_shards(tokenizer) if stored.checkpoint else tokenizer).save(folder)
-        (folder / "README.md").write_text(model_card(stored, fields), encoding="utf-8")
+        (folder / "README.md").write_text(model_card(stored, text_fields | fields), encoding="utf-8")
         write_json(folder / GENERATION, ids | ({"suppress_tokens": spare_ids} if spare_ids else {}))
+        for name, settings in processor_files(vision).items() if vision else ():
+            write_json(folder / name, settings)
         write_json(folder / CONFIG, fields)
 
 

@@ -16,7 +16,7 @@ FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 class TransformersReader(Reader):
     def __init__(self, model: TransformersModel) -> None:
-        self._model, self._naming = model, Naming(model.fields["model_type"], model.config.head_dim)
+        self._model, self._naming = model, Naming(model.fields["model_type"], model.config)
         # Like transformers, this prefers a single file to an index.
         index = {} if (model.folder / WEIGHTS_FILE).is_file() else model.read_json(INDEX)
         self._files: dict[str, str] = index.get("weight_map", {})

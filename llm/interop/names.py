@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from llm.config.schema import ModelConfig
+from llm.interop.vision import vision_name
 
 _OUTER = {"embedding.weight": "model.embed_tokens.weight", "norm.weight": "model.norm.weight"}
 _OUTER |= {"head.weight": "lm_head.weight"}
@@ -34,37 +35,38 @@ def hf_name(name: str) -> str:
 
 def hf_tensor(name: str, tensor: Tensor, config: ModelConfig) -> Tensor:
     """In `Llama4ForCausalLM`."""
-    return Naming("llama4_text", config.head_dim).theirs(name, tensor)
+    return Naming("llama4_text", config).theirs(name, tensor)
 
 
 @dataclass(frozen=True)
 class Naming:
     model_type: str  # llama, llama4_text, or llama4, which also has a vision tower
-    head_dim: int
+    config: ModelConfig
 
     def name(self, name: str) -> str:
         if self.model_type == "llama":
             return hf_name(name).replace(".feed_forward.", ".mlp.")
+        if name.startswith("vision."):
+            return vision_name(name)
         return "language_model." * (self.model_type == "llama4") + hf_name(name)
 
     def theirs(self, name: str, ours: Tensor) -> Tensor:
-        if self._is_paired(name):
-            return ours[self._their_rows(len(ours)).argsort()]
-        return self.turned(name, ours)
+        rows = self._their_rows(name, len(ours))
+        return self.turned(name, ours) if rows is None else ours[rows.argsort()]
 
     def ours(self, name: str, theirs: Tensor, box: tuple[slice, ...]) -> Tensor:
         """A box of our tensor. No other part of theirs is touched."""
-        if self._is_paired(name):
-            return theirs[self._their_rows(len(theirs))[box[0]], box[1]]
-        return self.turned(name, theirs)[box]
+        rows = self._their_rows(name, len(theirs))
+        return self.turned(name, theirs)[box] if rows is None else theirs[:, *box[1:]][rows[box[0]]]
 
     def turned(self, name: str, tensor: Tensor) -> Tensor:
         """A view in the other's shape: they store experts as [E, in, out]."""
         return tensor.mT if ".experts." in name else tensor
 
-    def _is_paired(self, name: str) -> bool:
+    def _their_rows(self, name: str, num_rows: int) -> Tensor | None:
         """Llama 4's RoPE turns neighbouring channels. Ours, like Llama's, turns the halves of a head."""
-        return self.model_type != "llama" and bool(re.match(r"layers\.\d+\.attention\.(query|key)\.", name))
-
-    def _their_rows(self, num_rows: int) -> Tensor:
-        return torch.arange(num_rows, device="cpu").view(-1, self.head_dim // 2, 2).mT.flatten()
+        if self.model_type == "llama" or not re.search(r"\.attention\.(query|key)\.", name):
+            return None
+        vision = self.config.vision if name.startswith("vision.") else None
+        head_dim = vision.dim // vision.num_heads if vision else self.config.head_dim
+        return torch.arange(num_rows, device="cpu").view(-1, head_dim // 2, 2).mT.flatten()

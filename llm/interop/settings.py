@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from llm.config.rules import check_model
 from llm.config.schema import ModelConfig
 from llm.errors import UserError
+from llm.interop.vision import read_vision
 
 _SHARED = {
     "vocab_size": "vocab_size",
@@ -76,7 +77,7 @@ _NO_CHUNKS = 2**30  # some releases fail on null
 
 def is_llama(config: ModelConfig) -> bool:
     """Whether `LlamaForCausalLM` can hold it. That class also demands that the heads divide the width."""
-    plain = not (config.num_experts or config.qk_norm or config.attention_chunk)
+    plain = not (config.num_experts or config.qk_norm or config.attention_chunk or config.vision)
     return plain and all(map(config.uses_rope, range(config.num_layers))) and config.dim % config.num_heads == 0
 
 
@@ -116,10 +117,10 @@ def _layer_fields(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def read_hf_config(fields: dict[str, Any], source: str) -> tuple[ModelConfig, int]:
+def read_hf_config(fields: dict[str, Any], source: str, *processors: dict[str, Any]) -> tuple[ModelConfig, int]:
     """The model and its context length. Whatever would make it another model than transformers' is refused."""
     try:
-        return _read(fields)
+        return _read(fields, processors or ({}, {}))
     except ValidationError as error:
         first = error.errors()[0]
         problem = f"its {_LLAMA4.get(key := str(first['loc'][-1]), key)} is {first['input']}: {first['msg']}."
@@ -130,7 +131,7 @@ def read_hf_config(fields: dict[str, Any], source: str) -> tuple[ModelConfig, in
     raise UserError(f"{source} cannot be opened: {problem}")
 
 
-def _read(outer: dict[str, Any]) -> tuple[ModelConfig, int]:
+def _read(outer: dict[str, Any], processors: tuple[dict[str, Any], ...]) -> tuple[ModelConfig, int]:
     model_type, classes = outer.get("model_type"), outer.get("architectures") or []
     if model_type not in _ARCHITECTURES or classes not in ([], [_ARCHITECTURES[model_type]]):
         known = ", ".join(_ARCHITECTURES.values())
@@ -148,7 +149,8 @@ def _read(outer: dict[str, Any]) -> tuple[ModelConfig, int]:
         settings |= {"expert_dim": settings["ffn_dim"], "nope_every": 0, "attention_chunk": None, "qk_norm": False}
     else:
         settings |= _read_layers(fields)
-    config = ModelConfig(**settings, **_read_rope(rope, fields))
+    vision = read_vision(outer, *processors) if model_type == "llama4" else None
+    config = ModelConfig(**settings, **_read_rope(rope, fields), vision=vision)
     check_model(config)
     for key, built in _layer_fields(config).items() if model_type != "llama" else ():
         if isinstance(built, list) and (given := fields.get(key)) and given[: config.num_layers] != built:

@@ -19,6 +19,8 @@ from llm.data.tokenizer import Tokenizer
 from llm.errors import Damaged, UserError
 from llm.files import is_hub_name, user_path
 from llm.interop.settings import read_hf_config
+from llm.interop.vision import IMAGE_PROCESSOR, PROCESSOR
+from llm.prep.download import TOKENIZER_FILES, download
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_SMALL_FILES = [CONFIG, GENERATION, INDEX, "tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt"]
+_SMALL_FILES = [CONFIG, GENERATION, INDEX, PROCESSOR, IMAGE_PROCESSOR, *TOKENIZER_FILES]
 
 
 def open_model(name: str | os.PathLike[str]) -> StoredModel:
@@ -100,7 +102,9 @@ class TransformersModel(StoredModel):
         self.fields = self.read_json(CONFIG)
         if not self.fields:
             raise UserError(f"{name} has no settings in a {CONFIG}, so it is not a transformers model.")
-        self.config, self.context_length = read_hf_config(self.fields, name)
+        self.config, self.context_length = read_hf_config(
+            self.fields, name, *map(self.read_json, (PROCESSOR, IMAGE_PROCESSOR))
+        )
 
     @property
     def stop_ids(self) -> list[int]:
@@ -142,21 +146,8 @@ class HubModel(TransformersModel):
     """A file of weights is downloaded when it is first needed, from the revision that the settings came from."""
 
     def __init__(self, name: str) -> None:
-        from huggingface_hub.utils import disable_progress_bars
-
-        self.name = name
-        with disable_progress_bars():
-            super().__init__(name, self._download(_SMALL_FILES, None))
+        super().__init__(name, download(name, _SMALL_FILES))
 
     def fetch(self, name: str) -> Path:
         path = self.folder / name
-        return path if path.is_file() else self._download([name], self.folder.name) / name
-
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
-        from huggingface_hub import snapshot_download
-
-        try:
-            return Path(snapshot_download(self.name, allow_patterns=patterns, revision=revision))
-        except Exception as error:  # it raises its HTTP client's kinds too
-            cause = (str(error).strip() or repr(error)).splitlines()[0]
-            raise UserError(f"{self.name} is not a folder, and the Hugging Face Hub did not give it: {cause}") from None
+        return path if path.is_file() else download(self.name, [name], self.folder.name) / name

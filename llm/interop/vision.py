@@ -67,21 +67,20 @@ def vision_name(name: str) -> str:
     return ".".join(_PARTS.get(part, part) for part in name.split(".")[1:])
 
 
-def paired_head_dim(name: str, vision: VisionConfig) -> int | None:
-    """The width of a head, if this weight's or bias's rows are reordered as in the decoder's queries and keys."""
-    return vision.dim // vision.num_heads if ".query." in name or ".key." in name else None
+def tower_config(vision: VisionConfig) -> dict[str, Any]:
+    rope = {"rope_theta": vision.rope_theta}  # transformers 4 reads it from outside `rope_parameters`
+    kind = {"model_type": "llama4_vision_model", "rope_parameters": {"rope_type": "default"} | rope}
+    return kind | rope | _tower_fields(vision)
 
 
 def with_vision(text_fields: dict[str, Any], vision: VisionConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     """The whole `config.json`, around that of `Llama4ForCausalLM`."""
     ids = markers(tokenizer)
-    rope = {"rope_theta": vision.rope_theta}  # transformers 4 reads it from outside `rope_parameters`
-    tower = {"model_type": "llama4_vision_model", "rope_parameters": {"rope_type": "default"} | rope} | rope
     return {
         "architectures": ["Llama4ForConditionalGeneration"],
         "model_type": "llama4",
         "text_config": text_fields,
-        "vision_config": tower | _tower_fields(vision),
+        "vision_config": tower_config(vision),
         "boi_token_index": ids.image_start,
         "eoi_token_index": ids.image_end,
         "image_token_index": ids.patch,

@@ -17,6 +17,7 @@ from llm.model import rope
 from llm.model.attention import Attention, Context
 from llm.model.cache import Cache, LayerCache, Window
 from llm.model.moe import MoE, SwiGLU
+from llm.model.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Decoder(nn.Module):
         if self.is_first or (self.is_last and config.tie_embeddings):
             # Given its weight, an embedding skips a random initialisation that is slow to set up on the meta device.
             self.embedding = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.dim), freeze=False)
+        if config.vision:
+            self.vision = Vision(config)
         self.layers = nn.ModuleDict({str(i): Block(config, i, self.kernels) for i in layers})
         if self.is_last:
             self.norm = nn.RMSNorm(config.dim, config.norm_eps)
@@ -73,6 +76,15 @@ class Decoder(nn.Module):
         if self.is_last:
             out = self.kernels.loss(out.flatten(0, 1), self.head_weight, targets_BT.flatten())
         return out, torch.stack(stats) if stats else None
+
+    def embed(self, tokens_BT: Tensor, tiles_N3SS: Tensor, patch_places: Tensor) -> Tensor:
+        """An `x_BTD` in which the vectors of the tiles take these places of the flattened tokens, in order."""
+        x_BTD = self.embedding(tokens_BT)
+        return x_BTD.flatten(0, 1).index_copy(0, patch_places, self.vision(tiles_N3SS).flatten(0, 1)).view_as(x_BTD)
+
+    @property
+    def vision_blocks(self) -> list[nn.Module]:
+        return list(self.vision.encoder.layers.values()) if self.config.vision else []
 
     def logits(self, tokens_BT: Tensor, positions_BT: Tensor | None = None) -> Tensor:
         return self.unembed(self.hidden(tokens_BT, positions_BT)[0])

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from llm.config.schema import ModelConfig
+from llm.config.schema import RunConfig
 
 Role = Literal["embedding", "head", "gain", "router", "matrix", "expert"]
 
@@ -12,8 +12,13 @@ def layer_of(name: str) -> int:
     return int(name.partition("layers.")[2].partition(".")[0] or 0)
 
 
-def is_frozen(name: str, config: ModelConfig) -> bool:
-    return config.vision is not None and config.vision.frozen and name.startswith("vision.encoder.")
+def is_frozen(name: str, config: RunConfig) -> bool:
+    """A run without images leaves the whole tower alone, which weight decay would wear down."""
+    if not (vision := config.model.vision):
+        return False
+    return (vision.frozen and name.startswith("vision.encoder.")) or (
+        name.startswith("vision.") and not config.data.image_share
+    )
 
 
 def role_of(name: str, tied: bool) -> Role:

@@ -70,7 +70,7 @@ class Vision(nn.Module):
         super().__init__()
         assert config.vision is not None
         self.config = vision = config.vision
-        self.encoder = Encoder(vision).requires_grad_(not vision.frozen)
+        self.encoder = Encoder(vision)
         self.adapter_in = nn.Linear(4 * vision.dim, vision.adapter_dim, bias=False)
         self.adapter_out = nn.Linear(vision.adapter_dim, vision.adapter_dim, bias=False)
         self.projector = nn.Linear(vision.adapter_dim, config.dim, bias=False)
@@ -82,7 +82,8 @@ class Vision(nn.Module):
         has no image takes part in the same collectives as the others.
         """
         count, half = len(tiles_N3SS), self.config.patches_per_side // 2
-        x = self.encoder(tiles_N3SS if count else tiles_N3SS.new_zeros(1, *tiles_N3SS.shape[1:]))
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.config.frozen):
+            x = self.encoder(tiles_N3SS if count else tiles_N3SS.new_zeros(1, *tiles_N3SS.shape[1:]))
         x = x.reshape(len(x), half, 2, half, -1).transpose(2, 3).reshape(len(x), half**2, -1)  # the pixel shuffle
         return self.projector(F.gelu(self.adapter_out(F.gelu(self.adapter_in(x)))))[:count]
 

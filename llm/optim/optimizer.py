@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from llm.config.schema import RunConfig
-from llm.model.roles import Role, layer_of, role_of
+from llm.model.roles import Role, is_frozen, layer_of, role_of
 from llm.optim import muon, updates
 from llm.optim.owners import on_whole_matrices
 from llm.parallel.blocks import compile_function
@@ -37,7 +37,9 @@ class Optimizer:
         self._compiled = config.train.compile
         pieces = weights.pieces()
         # Largest first: a GPU then has work while the host launches the small ones.
-        names = sorted(pieces, key=lambda name: -math.prod(pieces[name].shape))
+        names = sorted(
+            (name for name in pieces if not is_frozen(name, config)), key=lambda name: -math.prod(pieces[name].shape)
+        )
         self._roles = {name: role_of(name, config.model.tie_embeddings) for name in names}
         self._muon = {n for n in names if config.optim.name == "muon" and self._roles[n] in ("matrix", "expert")}
         self._factors = dict(ADAMW_LR_FACTORS[config.optim.name])

@@ -10,11 +10,11 @@ import torch._functorch.config
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from llm.config.schema import Recompute
-from llm.model.decoder import Block, Decoder
+from llm.model.decoder import Decoder
 
 # The routing is always kept: recomputed with other rounding, a near-tie could go to another expert.
 _ROUTING = ("topk",)
-_COSTLY = ("mm", "bmm", "_scaled_mm", "grouped_linear", "sort", "flex_attention", "_scaled_dot_product")
+_COSTLY = ("mm", "addmm", "bmm", "_scaled_mm", "grouped_linear", "sort", "flex_attention", "_scaled_dot_product")
 _COSTLY_MESSAGES = ("all_to_all_single", "reduce_scatter")  # gathered tokens are too large to keep
 # Each kind of block compiles for training and for validation, and again for a smaller last micro-batch.
 RECOMPILE_LIMIT = 32
@@ -56,22 +56,33 @@ def _normalize(norm: torch.nn.RMSNorm, x: torch.Tensor) -> torch.Tensor:
     return torch.nn.RMSNorm.forward(norm, x)
 
 
+def _any_count(forward: Callable[..., Any], x: torch.Tensor, *args: Any) -> Any:
+    """Each micro-batch has its own number of tiles."""
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+    return forward(x, *args)
+
+
 def prepare_blocks(model: Decoder, recompute: Recompute, compiled: bool, communicates: bool) -> None:
     """Call before sharding, so that the weights' collectives stay outside the compiled and recomputed code."""
 
-    def checkpointed(block: Block, *args: Any) -> Any:
+    def checkpointed(block: torch.nn.Module, *args: Any) -> Any:
         context_fn = _CONTEXTS[recompute]
         return checkpoint(
-            Block.forward, block, *args, use_reentrant=False, context_fn=context_fn, preserve_rng_state=False
+            type(block).forward, block, *args, use_reentrant=False, context_fn=context_fn, preserve_rng_state=False
         )
 
-    forward: Any = Block.forward if recompute == "none" else checkpointed
-    if compiled:
-        forward = compile_function(forward, overlap=communicates)
-        if recompute == "none":
-            # Any budget below 1 lets the backward pass redo norms and SwiGLU inside kernels that it runs anyway.
-            forward = partial(_within_budget, 0.99, forward)
+    def prepared(block: torch.nn.Module) -> Callable[..., Any]:
+        forward: Any = type(block).forward if recompute == "none" else checkpointed
+        if compiled:
+            forward = compile_function(forward, overlap=communicates)
+            if recompute == "none":
+                # Any budget below 1 lets the backward pass redo norms and SwiGLU inside kernels that it runs anyway.
+                forward = partial(_within_budget, 0.99, forward)
+        return partial(forward, block)
+
     if compiled and model.is_last:
         model.norm.forward = partial(compile_function(_normalize), model.norm)  # type: ignore[method-assign]
     for block in model.layers.values():
-        block.forward = partial(forward, block)
+        block.forward = prepared(block)
+    for block in model.vision_blocks:
+        block.forward = partial(_any_count, prepared(block)) if compiled else prepared(block)

@@ -74,7 +74,7 @@ class ShardedWeights:
 
     @torch.no_grad()
     def spend_grads(self, use: Callable[[dict[str, Tensor]], T]) -> T:
-        grads = {name: self._local(name, param.grad) for name, param in self._params.items()}
+        grads = {name: self._local(name, param.grad) for name, param in self._params.items() if param.grad is not None}
         for param in self._params.values():
             param.grad = None
         if self._meshes.tensor is not None:
@@ -105,6 +105,8 @@ class ShardedWeights:
                 self._shard(experts, meshes.experts, reshard)
                 groups[-1].append(experts)
             self._shard(block, meshes.dense, reshard)
+        for block in model.vision_blocks:
+            self._shard(block, meshes.dense, reshard=True)
         self._shard(stage, meshes.dense, reshard=False)
         if meshes.experts is not meshes.dense:
             _prefetch(groups)

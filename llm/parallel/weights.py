@@ -48,7 +48,7 @@ class LocalWeights:
         return self._working
 
     def spend_grads(self, use: Callable[[dict[str, Tensor]], T]) -> T:
-        return use({name: self._grads.pop(name) for name in self._masters})
+        return use({name: self._grads.pop(name) for name in self._masters if name in self._grads})
 
     def publish(self) -> None:
         for name, copy in self._working.items():

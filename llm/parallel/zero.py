@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from llm.config.schema import RunConfig
 from llm.model.decoder import Block, Decoder
+from llm.model.vision import VisionBlock
 from llm.parallel.pieces import Cut, Piece
 from llm.parallel.world import DTYPES, World
 from llm.plan.counts import total_params
@@ -85,13 +86,17 @@ class ZeroWeights:
             if self._gathers:
                 deepspeed.zero.Init(part, config_dict_or_path=settings)
         if self._gathers:
-            deepspeed.utils.set_z3_leaf_modules(model, [Block])  # which keeps its hooks out of compiled code
+            deepspeed.utils.set_z3_leaf_modules(
+                model, [Block, VisionBlock]
+            )  # which keeps its hooks out of compiled code
             deepspeed.zero.register_external_parameter(model, model.head_weight)
         self._callback = _Callback(model.parameters(), {})
         # For stage 1 in BF16, DeepSpeed would pick a class that all-reduces whole gradients: two thirds more traffic.
         with patch.object(deepspeed.DeepSpeedEngine, "_do_optimizer_sanity_check", return_value="zero_optimization"):
             self.engine = deepspeed.initialize(model=stage, optimizer=self._callback, config=settings)[0]
-        self._saving = _WeightsByName(model.layers.values()) if self._gathers else nullcontext()
+        self._saving = (
+            _WeightsByName([*model.layers.values(), *model.vision_blocks]) if self._gathers else nullcontext()
+        )
         zero = self.engine.optimizer
         [flat] = zero.fp32_partitioned_groups_flat if self._gathers else self._callback.param_groups[0]["params"]
         self._flat, self._places, self._pieces = flat.detach(), {}, {}

@@ -33,6 +33,16 @@ def backward_bytes(config: RunConfig, on_gpu: bool, layer: int) -> float:
     return gradients + (again if config.train.recompute == "full" else max(0, again - _results(config, on_gpu, layer)))
 
 
+def tower_bytes(config: RunConfig) -> float:
+    """What the image tower keeps for a patch token. A micro-batch may hold little else."""
+    if not ((vision := config.model.vision) and config.data.image_share):
+        return 0
+    # A block keeps its two inputs, their norms, queries, keys, values, their result, and twice the hidden layer.
+    widths = {"full": 1, "selective": 11}.get(config.train.recompute, 16)
+    encoder = 4 * vision.dim * (3 + vision.num_layers * widths * (not vision.frozen))
+    return value_bytes(config) * (encoder + 4 * vision.adapter_dim + 12 * vision.patch_size**2)
+
+
 def _saved(config: RunConfig, on_gpu: bool, layer: int) -> float:
     model, size = config.model, value_bytes(config)
     queries, keys, hidden, routed = _widths(config, layer)

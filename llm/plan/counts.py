@@ -1,6 +1,6 @@
 """Parameter and FLOP counts. The planner and the trainer's MFU both use these, and there are no others."""
 
-from llm.config.schema import ModelConfig
+from llm.config.schema import ModelConfig, RunConfig
 
 
 def muon_iterations(short_side: int) -> int:
@@ -28,6 +28,18 @@ def flops_per_token(model: ModelConfig, seq_len: int) -> int:
     """
     weights = _block_matrices(model, model.top_k) + model.vocab_size * model.dim
     return 6 * weights + attention_flops(model, seq_len)
+
+
+def run_flops_per_token(config: RunConfig) -> int:
+    """With the run's images."""
+    return flops_per_token(config.model, config.data.seq_len) + image_flops_per_token(config)
+
+
+def image_flops_per_token(config: RunConfig) -> int:
+    vision = config.model.vision
+    return (
+        round(config.data.image_share * vision_flops_per_tile(config.model) / vision.tokens_per_tile) if vision else 0
+    )
 
 
 def attention_flops(model: ModelConfig, seq_len: int) -> int:

@@ -11,6 +11,8 @@ from llm.errors import UserError
 from llm.plan.laws import Law
 
 HUBER = 1e-3  # on the log of the loss
+# Tiny models gain abilities in jumps, which no law follows. Below this, a run counts by the root of its compute.
+FULL_WEIGHT_FLOPS = 1e18
 MIN_RUNS, MIN_SPREAD, MIN_RATIO_SPREAD = 8, 3.0, 2.0
 OUTLIER_DEVIATIONS, OUTLIER_FLOOR = 8, 0.07
 HELD_OUT_SHARE = 0.2
@@ -50,7 +52,7 @@ def fit_law(runs: Sequence[tuple[float, float, float]], num_experts: int = 0, se
     best = _fit(logs)
     # Even under Huber's loss, a few bad runs at the edge bend the law. So the worst goes, for as long as it stands out.
     while (~kept).sum() < 0.1 * len(logs):
-        errors = np.abs(_residuals(best, logs)) * kept
+        errors = np.abs(_residuals(best, logs)) * _weights(logs) * kept
         without = kept & (errors < errors.max())
         if errors.max() < max(OUTLIER_FLOOR, OUTLIER_DEVIATIONS * np.median(errors[kept])) or _too_narrow(
             logs[without]
@@ -98,9 +100,16 @@ def _fit(logs: np.ndarray, starts: Sequence[np.ndarray] = ()) -> np.ndarray:
             for rest in [loss + np.log((1 - floor) / 2)]
         ]
     bounds = ([-10, -50, -50, 0, 0], [10, 100, 100, 1.01 * MAX_EXPONENT, 1.01 * MAX_EXPONENT])
-    options = {"loss": "huber", "f_scale": HUBER, "x_scale": "jac", "ftol": 1e-10, "max_nfev": 300, "args": (logs,)}
-    results = (least_squares(_residuals, start, _slopes, bounds, **options) for start in starts)
+    options = {"loss": "huber", "f_scale": HUBER, "x_scale": "jac", "ftol": 1e-10, "max_nfev": 300}
+    weights = _weights(logs)
+    residuals, slopes = lambda x: _residuals(x, logs) * weights, lambda x: _slopes(x, logs) * weights[:, None]
+    results = (least_squares(residuals, start, slopes, bounds, **options) for start in starts)
     return min(results, key=lambda result: result.cost).x
+
+
+def _weights(logs: np.ndarray) -> np.ndarray:
+    flops = np.minimum(6 * np.exp(logs[:, :2].sum(1)), FULL_WEIGHT_FLOPS)
+    return np.sqrt(flops / flops.max())
 
 
 def _terms(x: np.ndarray, logs: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 
 from llm.config.layout import Grid
 from llm.config.schema import ModelConfig, RunConfig
-from llm.plan.counts import active_params, flops_per_token, total_params
+from llm.plan.counts import active_params, run_flops_per_token, total_params
 from llm.plan.laws import Law, batch_waste, expert_gain
 from llm.plan.memory import Memory, estimate_memory, fits
 from llm.plan.recipe import Setting, expected_steps
@@ -38,7 +38,7 @@ class Plan:
 
     @property
     def flops(self) -> int:
-        return self.tokens * flops_per_token(self.config.model, self.config.data.seq_len)
+        return self.tokens * run_flops_per_token(self.config)
 
     @property
     def loss(self) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 from llm.config.load import build_config
 from llm.errors import UserError
-from llm.plan.counts import active_params, flops_per_token
+from llm.plan.counts import active_params, run_flops_per_token
 from llm.plan.recipe import MAX_PASSES, Setting, resolve
 from llm.plan.size import WIDTHS, shape_near
 
@@ -21,7 +21,7 @@ SIZED = (
     ),
     *(f"train.{key}" for key in ("steps", "tokens", "minutes", "max_passes", "stop_at_step", "batch_size")),
     *(f"optim.{key}" for key in ("lr", "weight_decay", "warmup_steps", "expert_every")),
-    *("eval.patience", "plan.", "cooldown_from", "checkpoint.mirror"),
+    *("eval.patience", "eval.tasks", "plan.", "cooldown_from", "checkpoint.mirror"),
 )
 
 
@@ -32,7 +32,7 @@ def plan_ladder(settings: Mapping[str, Any], setting: Setting, flops: float) -> 
         share = flops * level / sum(LEVELS) / len(RATIOS)
         for ratio in RATIOS:
             config = shape_near(settings, setting, (share / 6 / ratio) ** 0.5, LADDER_WIDTHS)
-            tokens = int(share / flops_per_token(config.model, config.data.seq_len))
+            tokens = int(share / run_flops_per_token(config))
             if tokens > MAX_PASSES * (setting.data_tokens or tokens):
                 raise UserError(
                     f"The ladder's runs would read the data {tokens / (setting.data_tokens or 1):.3g} times, and a law "

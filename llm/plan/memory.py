@@ -6,7 +6,7 @@ from typing import NamedTuple
 from llm.config.layout import Grid, micro_batch_size, stage_layers
 from llm.config.schema import RunConfig
 from llm.plan import activations
-from llm.plan.counts import embedding_params, kinds_of_layer, layer_params
+from llm.plan.counts import embedding_params, kinds_of_layer, layer_params, vision_params
 from llm.plan.hardware import Device
 
 GIB = 2**30
@@ -70,6 +70,7 @@ class _Rank:
         counts = [(count, *layer_params(model, layer)) for layer, count in self.layers]
         blocks = [(n, common / grid.tensor, expert * model.num_experts / grid.expert) for n, common, expert in counts]
         self.common, self.experts = (sum(block[0] * block[part] for block in blocks) for part in (1, 2))
+        self.common += vision_params(model)
         self.held = self.outer + self.common + self.experts
         self.largest = max(common + experts for _, common, experts in blocks)
         self.owned = (self.outer + self.common) / self.shards + self.experts / grid.expert_shard
@@ -126,7 +127,7 @@ class _Rank:
         if grid.pipeline > 1:  # each micro-batch has its own buffers to receive into
             kept += 2 * stream * interleave * self.count
         live = max(activations.backward_bytes(config, on_gpu, layer) for layer, _ in self.layers)
-        return self.tokens * kept, self.tokens * live
+        return self.tokens * (kept + activations.tower_bytes(config)), self.tokens * live
 
     def _loss(self) -> float:
         config, size, tensor = self.config, self.size, self.grid.tensor

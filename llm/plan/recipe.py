@@ -7,7 +7,7 @@ from llm.config.layout import Grid, check_layout
 from llm.config.rules import check_length, check_optimizer, check_precision
 from llm.config.schema import AUTO, RunConfig, Section
 from llm.errors import UserError
-from llm.plan.counts import active_params, expert_muon_flops, flops_per_token
+from llm.plan.counts import active_params, expert_muon_flops, flops_per_token, run_flops_per_token
 from llm.plan.hardware import Device
 from llm.plan.laws import CHINCHILLA, Law, usual_batch
 from llm.plan.memory import fits
@@ -38,6 +38,7 @@ class Setting:
     data_tokens: int | None = None
     can_compile: bool = True
     law: Law = CHINCHILLA
+    image_share: float = 0.25  # of the tokens, if the model has vision
 
     @property
     def kind(self) -> str:
@@ -53,7 +54,7 @@ def resolve(config: RunConfig, setting: Setting) -> RunConfig:
     config = _resolve_optimizer(config, steps)
     check_optimizer(config.optim)
     tokens = steps * config.tokens_per_step
-    flops = tokens * flops_per_token(config.model, config.data.seq_len) / setting.num_ranks
+    flops = tokens * run_flops_per_token(config) / setting.num_ranks
     config = _fill(config, "train", compile=setting.can_compile and flops >= COMPILE_FLOPS[setting.kind])
     config = _fill(config, "eval", tokens=min(max(tokens // 100, 2**17), 2**24))
     config = _fill(config, "eval", every=max(1, steps // 10, 10 * config.eval.tokens // config.tokens_per_step))
@@ -72,7 +73,10 @@ def resolve_shape(config: RunConfig, setting: Setting) -> RunConfig:
             f"{setting.vocab_size} ids. Set model.vocab_size=auto."
         )
     config = config.model_copy(update={"model": model})
-    config = _fill(config, "data", seq_len=min(8192, max(256, 2 ** math.ceil(math.log2(model.dim)))))
+    share, seq_len = setting.image_share * bool(model.vision), min(8192, max(256, 2 ** math.ceil(math.log2(model.dim))))
+    config = _fill(config, "data", seq_len=seq_len, image_share=share)
+    if bool(config.data.image_share) != bool(share):
+        raise UserError("data.image_share must be 0 exactly if the run has no images. Set it to auto.")
     if setting.data_tokens is not None and setting.data_tokens <= config.data.seq_len:
         raise UserError(
             f"{config.data.path or 'data.sources'} has {setting.data_tokens} training tokens, too few for one "

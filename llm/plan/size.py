@@ -10,7 +10,7 @@ from typing import Any
 from llm.config.load import build_config
 from llm.config.schema import AUTO, RunConfig
 from llm.errors import UserError
-from llm.plan.counts import active_params, flops_per_token, total_params
+from llm.plan.counts import active_params, run_flops_per_token, total_params
 from llm.plan.forecast import OVERHEAD, Plan, effective_params
 from llm.plan.laws import MOE_NO_GAIN, Law
 from llm.plan.layouts import best_layouts
@@ -66,7 +66,7 @@ class Budget:
 
     def tokens(self, config: RunConfig, tokens_per_s: float) -> float:
         """The most that this config can train on."""
-        per_token = flops_per_token(config.model, config.data.seq_len)
+        per_token = run_flops_per_token(config)
         tokens = self.flops / per_token if self.flops else 3600 * (self.hours or 0) * (1 - OVERHEAD) * tokens_per_s
         return min(tokens, MAX_PASSES * (self.setting.data_tokens or tokens))
 

@@ -4,7 +4,15 @@ from typing import NamedTuple
 
 from llm.config.layout import Grid, micro_batch_size
 from llm.config.schema import AUTO, RunConfig
-from llm.plan.counts import attention_flops, expert_params, flops_per_token, muon_flops, total_params
+from llm.plan.counts import (
+    attention_flops,
+    expert_params,
+    flops_per_token,
+    image_flops_per_token,
+    muon_flops,
+    run_flops_per_token,
+    total_params,
+)
 from llm.plan.hardware import Device
 from llm.plan.traffic import exposed_seconds
 
@@ -84,7 +92,9 @@ def gpu_seconds(config: RunConfig, device: Device, rates: Rates = GPU_RATES) -> 
         routed = 6 * expert_params(model) * model.top_k / max(model.num_experts, 1)
         blocks = routed + (blocks - routed) / FP8_SPEEDUP
     again = 4 / 3 if train.recompute == "full" else 1
-    flops = (again * blocks + head) / rates.matmul + again * attention / 2 / rates.attention
+    flops = (
+        again * (blocks + image_flops_per_token(config)) + head
+    ) / rates.matmul + again * attention / 2 / rates.attention
     layers = model.num_layers + MOE_BYTES * model.top_k * model.num_moe_layers(range(model.num_layers))
     moved = layers * model.dim * rates.channel_bytes * (4 / 3 if train.recompute in ("selective", "full") else 1)
     moved = (moved + LOGIT_BYTES * model.vocab_size) * (EAGER_BYTES if train.compile is False else 1)
@@ -97,4 +107,4 @@ def _cpu_seconds(config: RunConfig, device: Device) -> float:
     share = CPU_SHARE * model.dim / (model.dim + CPU_HALF_WIDTH) * CPU_FACTORS.get(config.train.recompute, 1)
     share *= CPU_FACTORS["uncompiled"] if config.train.compile is False else 1
     share *= CPU_FACTORS["moe"] if model.num_experts else 1
-    return flops_per_token(model, config.data.seq_len) / (share * device.tflops * 1e12)
+    return run_flops_per_token(config) / (share * device.tflops * 1e12)

@@ -10,6 +10,7 @@ import numpy as np
 from llm.data.tokenizer import CONFIG_FILE, MODEL_FILE, Tokenizer
 from llm.errors import UserError
 from llm.files import is_hub_name, user_path
+from llm.prep.download import TOKENIZER_FILES, download
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,8 @@ def find_tokenizer(name: str) -> Tokenizer:
         raise UserError(f"{folder} holds no {MODEL_FILE}. Make a tokenizer with `llm tokenizer`.")
     if not folder.is_dir() and not is_hub_name(name):
         raise UserError(f"--tokenizer {name} is neither a folder nor a Hub name such as openai-community/gpt2.")
-    tokenizer = Tokenizer.load(folder) if _is_generic(folder) else _from_transformers(name)
+    folder = folder if folder.is_dir() else download(name, TOKENIZER_FILES)
+    tokenizer = Tokenizer.load(folder) if _is_generic(folder) else _from_transformers(folder, name)
     if tokenizer.decode(tokenizer.encode(AWKWARD)) != AWKWARD:
         log.warning(
             "The tokenizer %s does not keep all text as it is, so documents may not decode to their text.", name
@@ -35,7 +37,7 @@ def find_tokenizer(name: str) -> Tokenizer:
 
 
 def _is_generic(folder: Path) -> bool:
-    """Whether transformers would use its file as it is. Finding that out from transformers takes seconds."""
+    """Whether its file says all. transformers takes seconds to load, and rebuilds some byte-level BPEs otherwise."""
     try:
         settings = json.loads((folder / CONFIG_FILE).read_bytes())
         generic = settings.get("tokenizer_class") in (None, "PreTrainedTokenizerFast", "TokenizersBackend")
@@ -45,13 +47,11 @@ def _is_generic(folder: Path) -> bool:
         return False
 
 
-def _from_transformers(name: str) -> Tokenizer:
+def _from_transformers(folder: Path, name: str) -> Tokenizer:
     from transformers import AutoTokenizer
 
     try:
-        loaded = AutoTokenizer.from_pretrained(
-            user_path(name) if user_path(name).is_dir() else name, trust_remote_code=False
-        )
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         backend = loaded.backend_tokenizer
     except Exception as error:  # each of its back ends raises kinds of its own
         raise UserError(f"The tokenizer {name} cannot be loaded: {str(error).strip().splitlines()[0]}") from None

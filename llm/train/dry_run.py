@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from llm.config.layout import Grid, micro_batch_size
 from llm.config.schema import RunConfig
-from llm.data.batches import Batch
+from llm.data.batches import Batch, with_blank_images
 from llm.engine.fsdp import FsdpEngine
 from llm.parallel.world import World
 from llm.plan.hardware import Device
@@ -59,7 +59,7 @@ def _trace(config: RunConfig, world: World) -> tuple[float, float]:
     dist.init_process_group("fake", store=FakeStore(), rank=world.rank, world_size=world.size)
     with FakeTensorMode(allow_non_fake_inputs=True), _LiveBytes() as memory:
         engine = FsdpEngine(config, world)
-        engine.train_step([Batch(ids, ids) for _ in range(count)], lr=0.0)
+        engine.train_step([with_blank_images(Batch(ids, ids), config, 1) for _ in range(count)], lr=0.0)
     weights, moments = ([p.local.nbytes for p in group.values()] for group in engine.state().values())
     stream = ids.size // grid.sequence * config.model.dim * engine.dtype.itemsize
     buffers = 2 * stream * config.parallel.interleave * (share // rows - count) * (grid.pipeline > 1)

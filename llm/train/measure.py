@@ -10,7 +10,7 @@ import torch
 
 from llm.config.layout import Grid
 from llm.config.schema import ParallelConfig
-from llm.data.batches import Batch
+from llm.data.batches import Batch, with_blank_images
 from llm.engine import build_engine
 from llm.parallel.world import World
 from llm.plan.forecast import Plan
@@ -42,7 +42,11 @@ def measured_device(plan: Plan) -> Device:
 
     def step() -> float:
         ids = rng.integers(model.vocab_size, size=(count, rows, config.data.seq_len + 1))
-        batches, began = [Batch(part[:, :-1].copy(), part[:, 1:].copy()) for part in ids], time.perf_counter()
+        texts = (Batch(part[:, :-1].copy(), part[:, 1:].copy()) for part in ids)
+        batches, began = (
+            [with_blank_images(text, config, config.data.image_share) for text in texts],
+            time.perf_counter(),
+        )
         engine.train_step(batches, 0.0)
         if world.device.type == "cuda":
             torch.cuda.synchronize()

@@ -38,7 +38,7 @@ class Finding(NamedTuple):
 
 
 def preflight(config: RunConfig, world: World, plot: Path) -> Iterator[Finding]:
-    data = Mixture(config.data)
+    data = Mixture(config.data, config.model.vision)
     config = plan_here(pinned(config, data), data, world).config
     world = world.joined(config.parallel.timeout_minutes)
     config = world.gather(config)[0]

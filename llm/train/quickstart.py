@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from llm.config.load import build_config, load_config
-from llm.config.schema import RunConfig
+from llm.config.schema import DataConfig, RunConfig
 from llm.data import tokenizer as tokenizer_files
+from llm.data.mixture import Mixture
 from llm.data.shards import ShardSet
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
@@ -104,7 +105,7 @@ def _prepare(corpus: Corpus, out: Path, flops: float) -> None:
 def _plan(shards: ShardSet, out: Path, minutes: float, world: World) -> RunConfig:
     """The planner chooses the shape. The run then goes by the clock, so a wrong guess at its speed costs no time."""
     base = {"out": str(out), "data.path": str(shards.folder)}
-    setting = local_setting(world, shards.tokenizer.vocab_size, shards.train.num_tokens)
+    setting = local_setting(world, Mixture(DataConfig(path=str(shards.folder))))
     model = plan_budget(base, setting, hours=minutes / 60).config.model
     shape = {f"model.{key}": getattr(model, key) for key in ("dim", "num_layers", "num_experts")}
     return build_config(base | shape | {"train.minutes": minutes, "train.max_passes": MAX_PASSES})

@@ -14,7 +14,7 @@ import torch
 from llm.checkpoint.manifest import Position
 from llm.data.order import batch_number
 from llm.engine.base import Details, StepResult
-from llm.plan.counts import flops_per_token
+from llm.plan.counts import run_flops_per_token
 from llm.plan.memory import GIB
 from llm.train.progress import display
 from llm.train.records import DETAILS, METRICS, append_line, finite
@@ -35,7 +35,7 @@ class Reporter(ExitStack):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self._run, self._schedule = run, schedule_of(run.config, run.start, run.data)
-        self._step_flops = run.config.tokens_per_step * flops_per_token(run.config.model, run.config.data.seq_len)
+        self._step_flops = run.config.tokens_per_step * run_flops_per_token(run.config)
         self._next_sample = run.start.seconds + SAMPLE_SECONDS
         self._speeds: deque[float] = deque(maxlen=SETTLING_STEPS)
         if run.world.is_main:

@@ -17,6 +17,7 @@ CHANGEABLE = (
     "data.path",
     "data.sources",
     "data.stages",
+    "data.image_share",
     "train.stop_at_step",
     "train.micro_batch_size",
     "train.precision",

@@ -58,7 +58,7 @@ class Run:
 
 @contextmanager
 def open_run(config: RunConfig, world: World) -> Iterator[Run]:
-    out, data = Path(config.out), Mixture(config.data)
+    out, data = Path(config.out), Mixture(config.data, config.model.vision)
     mirror = Mirror(config.checkpoint.mirror) if config.checkpoint.mirror else None
     is_new = not list_checkpoints(out)
     check_run_folder(out, resuming=not is_new)
@@ -100,13 +100,20 @@ def open_run(config: RunConfig, world: World) -> Iterator[Run]:
         yield run
 
 
-def local_setting(world: World, vocab_size: int, data_tokens: int | None) -> Setting:
+def local_setting(world: World, data: Mixture) -> Setting:
     can_compile = missing_compiler(world.device) is None
-    return Setting(describe_device(world.device), world.size, vocab_size, data_tokens, can_compile)
+    return Setting(
+        describe_device(world.device),
+        world.size,
+        data.vocab_size,
+        data.supply,
+        can_compile,
+        image_share=data.image_share,
+    )
 
 
 def plan_here(config: RunConfig, data: Mixture, world: World) -> Plan:
-    setting = local_setting(world, data.vocab_size, data.supply)
+    setting = local_setting(world, data)
     plan, device = Plan(resolve(config, setting), setting), setting.device
     data.check_length(plan.config.data.seq_len)
     if plan.config.train.compile and not setting.can_compile:

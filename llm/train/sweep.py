@@ -27,7 +27,7 @@ TIME_MARGIN = 0.85  # of the hours; the rest is for starting, validating and sav
 def sweep(config: RunConfig, out: Path, flops: float | None, hours: float | None, world: World) -> list[Path]:
     if config.init_from:
         raise UserError("A sweep trains models of other sizes from random weights. Remove init_from.")
-    data = Mixture(config.data)
+    data = Mixture(config.data, config.model.vision)
     if not data.has_validation:
         raise UserError(f"A sweep compares validation losses, and {data} has no validation text.")
     world = world.joined(config.parallel.timeout_minutes)
@@ -49,7 +49,7 @@ def _ladder(config: RunConfig, data: Mixture, out: Path, budget: dict[str, Any],
         return ladder
     if out.is_file() or any(not path.name.startswith((STAGING, LOCK)) for path in out.glob("*")):
         raise UserError(f"{out} already exists and is not an empty folder. Choose another --out.")
-    setting = local_setting(world, data.vocab_size, data.supply)
+    setting = local_setting(world, data)
     whole = Plan(resolve(config, setting), setting)
     settings = {key: value for key, value in flatten(config.to_dict()).items() if not key.startswith(SIZED)}
     # Losses can be compared only at one context length, and on the same validation tokens.
