@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from llm.config.schema import ModelConfig
 from llm.kernels import attention, experts
-from llm.kernels.matrices import Int8, Int8Embedding, Matrix
+from llm.kernels.matrices import Int4, Int8, Int8Embedding, Matrix
 from llm.model.attention import Attention
 from llm.model.decoder import Block, Decoder, Kernels
 from llm.model.moe import MoE, SwiGLU
@@ -23,9 +23,7 @@ Pack = Callable[..., Matrix]  # joins these parameters into a matrix
 class FrozenDecoder(Decoder):
     """Reads and packs one matrix at a time, so the unquantized model is never in memory."""
 
-    def __init__(
-        self, config: ModelConfig, read: Read, like: Tensor, kind: type[Matrix] = Matrix, quantized: bool = False
-    ) -> None:
+    def __init__(self, config: ModelConfig, read: Read, like: Tensor, kind: type[Matrix] = Matrix) -> None:
         with torch.device("meta"):
             super().__init__(config, Kernels(attention.fused))
         names = {param: name for name, param in self.named_parameters()}
@@ -37,13 +35,22 @@ class FrozenDecoder(Decoder):
         def pack(*params: Tensor) -> Matrix:
             return kind(load(*params))
 
-        self.kind = kind
+        def join(plain: SwiGLU, norm: nn.RMSNorm) -> JoinedSwiGLU:
+            gate, up, down = (load(linear.weight) for linear in (plain.gate, plain.up, plain.down))
+            if kind is Int8:
+                factors_F = balance(gate, up, down, load(norm.weight))
+                up, down = up / factors_F[:, None], down * factors_F
+            return JoinedSwiGLU(kind(torch.cat([gate, up])), kind(down))
+
         for block in self.layers.values():
             assert isinstance(block, Block)
+            block.attention_norm.__class__ = block.ffn_norm.__class__ = RowNorm
             block.attention = JoinedAttention(block.attention, pack)
-            block.ffn = ChosenExperts(block.ffn, pack) if isinstance(block.ffn, MoE) else _join(block.ffn, pack)  # type: ignore[assignment]
-        self._load_ends(load, Int8 if quantized else kind)
-        rest = {name: load(param) for name, param in self.named_parameters() if param.is_meta}
+            ffn, norm = block.ffn, block.ffn_norm
+            joined = ChosenExperts(ffn, join(ffn.shared, norm), pack) if isinstance(ffn, MoE) else join(ffn, norm)
+            block.add_module("ffn", joined)
+        self._load_ends(load, Int8 if kind is Int4 else kind)
+        rest = {name: load(param) for name, param in self.named_parameters() if param in names}
         self.load_state_dict(rest, strict=False, assign=True)
         self.requires_grad_(False)
 
@@ -57,8 +64,19 @@ class FrozenDecoder(Decoder):
         self.embedding, self.head = embedding, head  # type: ignore[assignment]
 
     def unembed(self, hidden: Tensor) -> Tensor:
-        assert self.head
+        assert self.head is not None
         return self.head(hidden)
+
+
+class RowNorm(nn.RMSNorm):
+    """A CPU has no fused RMS norm. For one token, three operations do the work of its ten."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, width = self.weight, x.shape[-1]
+        if not x.is_cpu or x.numel() > width or torch.compiler.is_compiling():
+            return super().forward(x)
+        square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2
+        return x.new_zeros(()).addcmul(x, weight, value=(square / width + self.eps) ** -0.5)
 
 
 class JoinedAttention(Attention):
@@ -93,9 +111,9 @@ class JoinedSwiGLU(nn.Module):
 class ChosenExperts(nn.Module):
     """Reads the weights of no expert but the chosen ones."""
 
-    def __init__(self, plain: MoE, pack: Pack) -> None:
+    def __init__(self, plain: MoE, shared: JoinedSwiGLU, pack: Pack) -> None:
         super().__init__()
-        self.router, self.shared = plain.router, _join(plain.shared, pack)
+        self.router, self.shared = plain.router, shared
         self.experts = JoinedSwiGLU(pack(plain.experts.gate_up), pack(plain.experts.down))
 
     def forward(self, x_BTD: Tensor) -> tuple[Tensor, None]:
@@ -114,5 +132,13 @@ class ChosenExperts(nn.Module):
         return (self.shared(x_ND) + experts.sum_choices(out, routing)).view_as(x_BTD), None
 
 
-def _join(plain: SwiGLU, pack: Pack) -> JoinedSwiGLU:
-    return JoinedSwiGLU(pack(plain.gate.weight, plain.up.weight), pack(plain.down.weight))
+def balance(gate_FD: Tensor, up_FD: Tensor, down_DF: Tensor, gain_D: Tensor) -> Tensor:
+    """A power of two for each hidden channel, to move from `up`, where a row's scale takes it for free, into `down`.
+
+    A few channels of a trained model carry values a thousand times the others', and multiply the rounding errors of
+    their columns in `down`. The lengths of their rows give them away, so no sample of text is needed.
+    """
+    gate, up = gate_FD.float() * gain_D, up_FD.float() * gain_D
+    power_F = gate.square().sum(1) * up.square().sum(1) + 2 * (gate * up).sum(1).square()
+    exponents_F = (power_F / down_DF.float().square().sum(0)).log2() / 4
+    return (exponents_F - exponents_F.nanmedian()).nan_to_num(0, 0, 0).clamp(-3, 3).round().exp2().type_as(up_FD)

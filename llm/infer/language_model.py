@@ -77,7 +77,7 @@ class LanguageModel:
         never = compile is False or missing or kind is Blocked
         stored = open_model(name)
         tokenizer = stored.tokenizer
-        model = FrozenDecoder(stored.config, stored.read, like, kind, quantized=bool(quantize))
+        model = FrozenDecoder(stored.config, stored.read, like, kind)
         after_steps = 0 if compile else None if never else COMPILE_AFTER_STEPS
         return cls(model, tokenizer, stored.context_length, stored.stop_ids, stored.checkpoint is None, after_steps)
 

@@ -56,11 +56,19 @@ class Sampling:
     def choose(self, logits_BV: Tensor, generator: torch.Generator) -> Tensor:
         temperature = DEFAULT_TEMPERATURE if self.temperature is None else self.temperature
         if temperature < torch.finfo(torch.float32).tiny:
-            return logits_BV.argmax(-1)
+            return logits_BV.max(-1).indices  # on a CPU, several times as fast as argmax
         logits_BV = (logits_BV.float() - logits_BV.amax(-1, keepdim=True)) / temperature
         if self.top_k is None and self.top_p == 1:
-            return logits_BV.softmax(-1).multinomial(1, generator=generator).squeeze(1)
+            return _draw(logits_BV.softmax(-1), generator).squeeze(1)
         best, ids = logits_BV.topk(min(self.top_k or logits_BV.shape[1], logits_BV.shape[1]))
         probs = best.softmax(-1)
         probs[:, 1:] *= probs.cumsum(-1)[:, :-1] < self.top_p  # keep the smallest set whose mass reaches top_p
-        return ids.gather(1, probs.multinomial(1, generator=generator)).squeeze(1)
+        return ids.gather(1, _draw(probs, generator)).squeeze(1)
+
+
+def _draw(weights_BV: Tensor, generator: torch.Generator) -> Tensor:
+    if not weights_BV.is_cpu:
+        return weights_BV.multinomial(1, generator=generator)
+    # On a CPU that draws a number for every id, which takes as long as several layers.
+    totals_BV = weights_BV.cumsum(-1)
+    return torch.searchsorted(totals_BV, (1 - torch.rand(len(totals_BV), 1, generator=generator)) * totals_BV[:, -1:])

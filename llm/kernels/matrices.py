@@ -38,6 +38,8 @@ class Matrix(nn.Module):
             packed, scales = packed[expert], None if scales is None else scales[expert]
         return self.multiply(x, packed, scales)
 
+    __call__ = forward  # looking for hooks costs as much as a small operation
+
     @property
     def weight(self) -> Tensor:
         return self.packed
@@ -92,15 +94,15 @@ class Int8(Matrix):
 
     def multiply(self, x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
         x = _pad(x, GROUP)
-        if _fuses(x):
-            return (_fused_product(x, packed) * scales).type_as(x)
         if x.is_cpu and x.dtype == torch.bfloat16 and x.numel() <= INT8_KERNEL_ROWS * x.shape[-1]:
             return torch._weight_int8pack_mm(x.flatten(0, -2).contiguous(), packed, scales).view(*x.shape[:-1], -1)
+        if _fuses(x):
+            return (_fused_product(x, packed) * scales).type_as(x)
         return F.linear(x, packed.type_as(x)) * scales
 
 
 class Int8Embedding(Int8):
-    def forward(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
         return self.rows(tokens)
 
 

@@ -36,7 +36,9 @@ class LayerCache(NamedTuple):
         batch, length, num_groups, width = k_BTGC.shape
         # The query heads that share a key head become extra rows, so that its keys are read once.
         q_BGQC = q_BTHC.transpose(1, 2).reshape(batch, num_groups, -1, width)
-        out_BGQC = F.scaled_dot_product_attention(q_BGQC, keys[:, :, :num_keys], values[:, :, :num_keys], bias)
+        if num_keys:
+            keys, values = keys.narrow(2, 0, num_keys), values.narrow(2, 0, num_keys)
+        out_BGQC = F.scaled_dot_product_attention(q_BGQC, keys, values, bias)
         return out_BGQC.reshape(batch, -1, length, width).transpose(1, 2)
 
 
@@ -45,6 +47,7 @@ class Cache:
     config: ModelConfig
     layers: dict[str, LayerCache]  # under the layers' names
     static: bool = False  # no shape depends on a position, as a compiler and a CUDA graph require
+    room: int = 0  # for tokens in each row; a chunked layer needs no more than its chunk
 
     @classmethod
     def empty(cls, config: ModelConfig, num_rows: int, like: Tensor) -> Self:
@@ -53,10 +56,12 @@ class Cache:
 
     def reserve(self, length: int) -> bool:
         """Make room for rows of this length, and say whether anything moved. Room doubles, so that is rare."""
-        room, moved = max(MIN_ROOM, 1 << (length - 1).bit_length()), False
+        if length <= self.room:
+            return False
+        self.room, moved = max(MIN_ROOM, 1 << (length - 1).bit_length()), False
         for name, layer in self.layers.items():
             chunk = self.config.attention_chunk if self.config.uses_rope(int(name)) else None
-            if (missing := min(room, chunk or room) - layer.keys_BGSC.shape[2]) > 0:
+            if (missing := min(self.room, chunk or self.room) - layer.keys_BGSC.shape[2]) > 0:
                 self.layers[name], moved = LayerCache(*(F.pad(x, (0, 0, 0, missing)) for x in layer)), True
         return moved
 
@@ -75,13 +80,13 @@ class Cache:
         """The positions of a row must lie within one chunk."""
         rows_B1 = torch.arange(len(positions_BT), device=positions_BT.device)[:, None]
         slots_BT = positions_BT % chunk if chunk else positions_BT
-        widest = max((layer.keys_BGSC for layer in self.layers.values()), key=lambda keys: keys.shape[2])
         if self.static:
-            num_keys = min(widest.shape[2], chunk or widest.shape[2])
+            num_keys = min(self.room, chunk or self.room)
         else:
             fewest, num_keys = (int(slot) + 1 for slot in slots_BT.aminmax())
             if fewest == num_keys:
                 return Window(rows_B1, slots_BT, num_keys, None)
         last_B1Q1 = slots_BT.repeat(1, self.config.num_heads // self.config.num_kv_heads)[:, None, :, None]
-        bias = torch.where(torch.arange(num_keys, device=slots_BT.device) > last_B1Q1, -torch.inf, 0).type_as(widest)
+        hidden = torch.arange(num_keys, device=slots_BT.device) > last_B1Q1
+        bias = torch.where(hidden, -torch.inf, 0).type_as(self.layers["0"].keys_BGSC)
         return Window(rows_B1, slots_BT, None if self.static else num_keys, bias)
