@@ -21,7 +21,7 @@ def load(
 
     `dtype` is "fp32" or "bf16". By default the model runs on the GPU in BF16 if there is one, else on the CPU in FP32.
     `quantize` is "int8" or "int4", and makes BF16 the default. `compile` says whether to compile the decoding step; by
-    default that happens once the model has generated enough to gain from it.
+    default that happens on a GPU, once the model has generated enough to gain from it.
     """
     from llm.infer.language_model import LanguageModel
 

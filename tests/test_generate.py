@@ -80,7 +80,7 @@ def test_rows_of_unequal_length_have_the_logits_that_they_have_alone(device, mon
 
 @torch.inference_mode()
 def test_the_step_for_a_compiler_is_the_same_step(monkeypatch):
-    """It has fixed shapes and gathers its experts. On meta tensors, which cannot be read, it shows that it never waits."""
+    """It has fixed shapes and gathers its experts. Meta tensors cannot be read, so they show that it never waits."""
     monkeypatch.setattr(cache, "MIN_ROOM", 4)
     monkeypatch.setattr(session, "_compiled", lambda function: function)
     model, ids = random_model(), some_ids(3)
@@ -111,11 +111,10 @@ def test_embeddings_can_stand_in_for_a_prompt(lm):
 
 @torch.inference_mode()
 def test_a_step_reads_only_the_chosen_experts(lm):
-    layer, read = lm.model.layers["1"].ffn, []
-    layer.experts.register_forward_pre_hook(lambda _, inputs: read.append(inputs[1]))
-    x = torch.randn(1, 1, 48)
-    layer(x)
-    assert read == sorted((layer.router.weight @ x[0, 0]).topk(2).indices.tolist())
+    layer, x = lm.model.layers["1"].ffn, torch.ones(1, 1, 48)
+    expected, others = layer(x)[0], (layer.router.weight @ x[0, 0]).topk(3, largest=False).indices
+    layer.experts.gate_up.packed[others] = layer.experts.down.packed[others] = torch.nan
+    assert_close(layer(x)[0], expected)
 
 
 def test_greedy_decoding_equals_repeated_whole_passes(lm):

@@ -63,7 +63,7 @@ def test_loading_never_holds_the_unquantized_model():
     model, read = random_model({"model.tie_embeddings": True}), weakref.WeakValueDictionary()
 
     def fill(name, out):
-        assert len(read) < 3  # a query, a key and a value are joined
+        assert len(read) <= 3  # the matrices of one SwiGLU, or of one attention
         if out.ndim > 1 and "router" not in name:
             read[name] = out
         return out.copy_(model.get_parameter(name).data)

@@ -26,7 +26,7 @@ def command(
     ] = None,
     quantize: Annotated[str | None, typer.Option(metavar="int8|int4", help="Shrink the weights as they load.")] = None,
     compile: Annotated[
-        bool | None, typer.Option("--compile/--no-compile", help="Compile the decoding step. [default: once it pays]")
+        bool | None, typer.Option("--compile/--no-compile", help="Compile the decoding step. [default: if it pays]")
     ] = None,
     as_json: Json = False,
 ) -> None:

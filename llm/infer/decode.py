@@ -77,7 +77,7 @@ class _Beams:
             return []
         totals = log_probs_WV[: len(before)] + log_probs_WV.new_tensor([score for score, _ in before])[:, None]
         best, places = totals.flatten().topk(min((1 + max(1, len(stop_ids))) * self.width, totals.numel()))
-        self.running, sources = [], []
+        self.running, sources = [], list[int]()
         for rank, (score, place) in enumerate(zip(best.tolist(), places.tolist(), strict=True)):
             source, index = divmod(place, totals.shape[1])
             text = [*before[source][1], index]

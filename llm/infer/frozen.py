@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from llm.config.schema import ModelConfig
 from llm.kernels import attention, experts
 from llm.kernels.matrices import Int4, Int8, Int8Embedding, Matrix
-from llm.model.attention import Attention
+from llm.model.attention import Attention, Context
+from llm.model.cache import Cache
 from llm.model.decoder import Block, Decoder, Kernels
 from llm.model.moe import MoE, SwiGLU
-from llm.model.rope import rotate
 
 GATHER_CHOICES = 16  # up to this many, a GPU picks each choice's expert without the host
 
@@ -26,7 +26,7 @@ class FrozenDecoder(Decoder):
     def __init__(self, config: ModelConfig, read: Read, like: Tensor, kind: type[Matrix] = Matrix) -> None:
         with torch.device("meta"):
             super().__init__(config, Kernels(attention.fused))
-        names = {param: name for name, param in self.named_parameters()}
+        names: dict[Tensor, str] = {param: name for name, param in self.named_parameters()}
 
         def load(*params: Tensor) -> Tensor:
             parts = [read(names[param], like.new_empty(param.shape)) for param in params]
@@ -63,6 +63,13 @@ class FrozenDecoder(Decoder):
             head.packed, head.scales = embedding.packed, embedding.scales
         self.embedding, self.head = embedding, head  # type: ignore[assignment]
 
+    def _contexts(self, tokens_BT: Tensor, positions_BT: Tensor | None, cache: Cache | None) -> dict[bool, Context]:
+        """Spreads the rotation over whole heads, [2, B, T, 1, C], once for all layers."""
+        contexts = super()._contexts(tokens_BT, positions_BT, cache)
+        cos, sin = contexts[True].position_effect.unbind(-2)
+        spread = torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
+        return contexts | {True: contexts[True]._replace(position_effect=spread)}
+
     def unembed(self, hidden: Tensor) -> Tensor:
         assert self.head is not None
         return self.head(hidden)
@@ -77,6 +84,8 @@ class RowNorm(nn.RMSNorm):
             return super().forward(x)
         square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2
         return x.new_zeros(()).addcmul(x, weight, value=(square / width + self.eps) ** -0.5)
+
+    __call__ = forward  # as in `Matrix`
 
 
 class JoinedAttention(Attention):
@@ -94,9 +103,12 @@ class JoinedAttention(Attention):
         if self.qk_norm:
             qk = F.rms_norm(qk, (self.head_dim,), eps=self.eps)
         if self.uses_rope:
-            qk = rotate(qk, position_effect)
+            (cos, sin), exact = position_effect.unbind(), qk.float()
+            qk = (exact * cos).addcmul_(exact.roll(self.head_dim // 2, -1), sin).type_as(v)
         q, k = qk.split_with_sizes([self.num_heads, self.num_groups], 2)
         return q if self.uses_rope else (q * position_effect).type_as(k), k, v
+
+    __call__ = Attention.forward
 
 
 class JoinedSwiGLU(nn.Module):
@@ -106,6 +118,8 @@ class JoinedSwiGLU(nn.Module):
 
     def forward(self, x: Tensor, expert: int | Tensor | None = None) -> Tensor:
         return self.down(experts.swiglu(self.gate_up(x, expert)), expert)
+
+    __call__ = forward
 
 
 class ChosenExperts(nn.Module):

@@ -74,7 +74,7 @@ class LanguageModel:
             if Blocked.serves(place, like.dtype) and not compile
             else Matrix
         )
-        never = compile is False or missing or kind is Blocked
+        never = compile is False or missing or place.type != "cuda"  # a CPU gains nothing
         stored = open_model(name)
         tokenizer = stored.tokenizer
         model = FrozenDecoder(stored.config, stored.read, like, kind)

@@ -35,7 +35,7 @@ class Sampling:
             ("top_k", self.top_k is None or whole(self.top_k, 1), "a whole number, at least 1"),
             ("top_p", isinstance(self.top_p, Real) and 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("seed", self.seed is None or whole(self.seed, 0, 2**64), "a whole number from 0 to 2^64 - 1"),
-            ("beams", whole(self.beams, 1), "a whole number, at least 1"),
+            ("beams", whole(self.beams, 1, 1025), "a whole number from 1 to 1024"),
             ("stop", all(isinstance(text, str) and text for text in self.stops), "text that is not empty"),
         ):
             if not valid:

@@ -32,7 +32,8 @@ class Compiler:
         if self._steps_left == 0:
             log.info("Compiling the decoding step.")
             for block in self._model.layers.values():
-                block.forward = partial(_run_block, block)
+                assert isinstance(block, Block)
+                block.forward = partial(_run_block, block)  # type: ignore[method-assign]
             self.active = True
         if self._steps_left is not None:
             self._steps_left -= 1

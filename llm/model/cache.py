@@ -35,10 +35,12 @@ class LayerCache(NamedTuple):
         keys[rows_B1, :, slots_BT], values[rows_B1, :, slots_BT] = k_BTGC, v_BTGC
         batch, length, num_groups, width = k_BTGC.shape
         # The query heads that share a key head become extra rows, so that its keys are read once.
-        q_BGQC = q_BTHC.transpose(1, 2).reshape(batch, num_groups, -1, width)
+        q_BGQC = (q_BTHC.transpose(1, 2) if length > 1 else q_BTHC).reshape(batch, num_groups, -1, width)
         if num_keys:
             keys, values = keys.narrow(2, 0, num_keys), values.narrow(2, 0, num_keys)
         out_BGQC = F.scaled_dot_product_attention(q_BGQC, keys, values, bias)
+        if length == 1:
+            return out_BGQC.reshape(batch, 1, -1, width)
         return out_BGQC.reshape(batch, -1, length, width).transpose(1, 2)
 
 
