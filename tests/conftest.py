@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -8,6 +10,10 @@ from llm.prep.sources import Corpus
 from llm.prep.token_files import Vocabulary
 from llm.train.loop import train
 from tests.support import CPU, VOCAB, given, prose, write_jsonl
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the cores are taken, and threads that spin would starve each other
+    os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")

@@ -20,7 +20,7 @@ def succeed(*args, **options):
 
 def test_text_to_export_one_command_at_a_time(corpus, tmp_path):
     def llm(line):
-        return succeed(*line.replace("TEXT", str(corpus.files[0])).split(), cwd=tmp_path)
+        return succeed(*line.replace("TEXT", str(corpus.sources[0])).split(), cwd=tmp_path)
 
     assert llm("tokenizer TEXT --vocab-size 0.3k --out tok")["vocab_size"] == 300
     assert llm("shard TEXT --tokenizer tok --out shards --val-fraction 0.1 --workers 1")["documents"] == 200
@@ -50,7 +50,7 @@ def test_torchrun_trains_an_moe_in_bf16_with_recomputation(shards, tmp_path):
 
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_quickstart_learns_resumes_and_keeps_to_its_input(corpus, tmp_path, gpu):
-    command = ["quickstart", corpus.files[0], "--out", tmp_path, "--minutes", 0.5]
+    command = ["quickstart", corpus.sources[0], "--out", tmp_path, "--minutes", 0.5]
     first, second = succeed(*command, gpu=gpu), succeed(*command, gpu=gpu)
     assert first["val_loss"] < 0.6 * metrics(tmp_path)[0]["loss"]
     assert (second["step"], second["samples"]) == (first["step"], first["samples"])
@@ -87,7 +87,7 @@ def test_the_standard_library_is_a_readable_corpus():
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing(corpus, shards, tmp_path, line, message):
-    words = line.replace("SHARDS", str(shards.folder)).replace("TEXT", str(corpus.files[0])).split()
+    words = line.replace("SHARDS", str(shards.folder)).replace("TEXT", str(corpus.sources[0])).split()
     done = run_llm(*words, cwd=tmp_path)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1), done.stderr
     assert message in done.stderr

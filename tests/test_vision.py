@@ -26,7 +26,7 @@ from llm.errors import UserError
 from llm.files import write_json
 from llm.interop.names import Naming
 from llm.interop.settings import hf_config
-from llm.interop.vision import processor_files, read_vision, vision_name, with_vision
+from llm.interop.vision import processor_files, read_vision, with_vision
 from llm.model.init import initialize
 from llm.model.roles import layer_of, role_of
 from llm.model.vision import Vision, normalize
@@ -72,7 +72,8 @@ def test_the_tower_equals_transformers(tokenizer):
     theirs = Llama4ForConditionalGeneration(Llama4Config.from_dict(fields)).eval()
     weights = {}
     for name, param in ours.named_parameters("vision"):
-        weights[vision_name(name)] = Naming("llama4", model_config()).theirs(name, param)
+        naming = Naming("llama4", model_config())
+        weights[naming.name(name)] = naming.theirs(name, param)
     missing, unexpected = theirs.load_state_dict(weights, strict=False)
     assert not unexpected and all(name.startswith("language_model.") for name in missing)
     expected = theirs.multi_modal_projector(theirs.vision_model(normalize(pixels).float()).last_hidden_state)

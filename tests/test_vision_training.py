@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 import llm
+from llm.data import images
 from llm.data.batches import Loader
 from llm.data.mixture import Mixture
 from llm.engine import build_engine
@@ -28,6 +29,7 @@ from tests.support import (
     gradients,
     on_ranks,
     parallel,
+    picture,
     relative_error,
     resolved,
     whole,
@@ -140,5 +142,21 @@ def test_an_export_gives_our_logits_and_opens_again(mixed, tmp_path):
         for model in (llm.load(tmp_path / name, "fp32", "cpu").model for name in ("run", "hf")):
             logits = model.unembed(model.hidden(tokens, x_BTD=model.embed(tokens, tiles, places))[0])
             assert_close(logits, expected, rtol=0, atol=1e-4)
+    (path := tmp_path / "a.png").write_bytes(picture(2))
+    lm, image = llm.load(tmp_path / "run", "fp32", "cpu"), images.open_image(picture(2), "")
+    ids = (
+        lm.encode("The") + images.image_ids((1, 2), stored.config.vision, lm.tokenizer) + lm.tokenizer.encode(" river")
+    )
+    pixels = normalize(torch.from_numpy(images.tiles(image, stored.config.vision))).float()
+    expected = theirs.generate(torch.tensor([ids]), pixel_values=pixels, max_new_tokens=6, do_sample=False)[
+        0, len(ids) :
+    ]
+    options = {"temperature": 0, "max_tokens": 6}
+    assert lm.generate(["", "The<image> river"], images=[[], [path]], **options)[1] == lm.tokenizer.decode(
+        expected.tolist()
+    )
+    for paths, message in ((path, "list of paths"), (["none.png"], "none.png cannot be read"), ([path] * 2, "2 image")):
+        with pytest.raises(UserError, match=message):
+            lm.generate("<image>", images=paths)
     (tmp_path / "next.yaml").write_text(f"out: {tmp_path / 'next'}\ninit_from: {tmp_path / 'hf'}\ndata: {{path: x}}")
     assert load_run(str(tmp_path / "next.yaml"), ["model.vision.frozen=true"]).model.vision.frozen

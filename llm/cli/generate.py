@@ -2,6 +2,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,10 @@ def command(
     model: Model,
     prompt: Annotated[
         str | None, typer.Argument(help="The text to continue. [default: ask on a terminal, else start a document]")
+    ] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Goes before the prompt, or at its <image>. May be repeated."),
     ] = None,
     max_tokens: Annotated[int, typer.Option(parser=size, metavar="N", help="The most new tokens.")] = 200,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. [default: 0.8]")] = None,
@@ -41,11 +46,11 @@ def command(
     lm = llm.load(model, dtype, quantize=quantize, compile=compile)
     if as_json:
         start = time.perf_counter()
-        tokens = list(lm.tokens([prompt or ""], **options))
+        tokens = list(lm.tokens([prompt or ""], [image or ()], **options))
         ids = [token.id for token in tokens if token.id is not None]
         speed = len(ids) / (time.perf_counter() - start)
         show({"text": "".join(token.text for token in tokens), "token_ids": ids, "tokens_per_s": speed}, as_json)
-    elif prompt is None and sys.stdin.isatty() and sys.stdout.isatty():
+    elif prompt is None and not image and sys.stdin.isatty() and sys.stdout.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` editing and a history)
         print("Type a text to continue. Ctrl-C ends an answer, and Ctrl-D leaves.", file=sys.stderr)
@@ -53,7 +58,7 @@ def command(
             with contextlib.suppress(KeyboardInterrupt):
                 _print(lm.stream(line, **options))
     else:
-        _print(lm.stream(prompt or "", **options))
+        _print(lm.stream(prompt or "", image or (), **options))
 
 
 def _ask() -> str | None:

@@ -1,6 +1,6 @@
 """The decoding loops. Each yields `(prompt's index, its next token)`, and never the token that ends a text."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,7 @@ class Decoding:
     sampling: Sampling
     vocab_size: int  # the head may have further rows, which stand for no text
     stop_ids: Collection[int]
+    embeddings: Mapping[int, Tensor]  # of the prompts that have images
 
     @torch.inference_mode()
     def sample(self, prompts: Sequence[list[int]], live: set[int]) -> Iterator[tuple[int, int]]:
@@ -53,7 +54,12 @@ class Decoding:
 
     def _prefill(self, prompts: Sequence[list[int]]) -> Tensor:
         beams = self.sampling.beams
-        logits_BV = torch.stack([self.session.feed(row * beams, torch.tensor(ids)) for row, ids in enumerate(prompts)])
+        logits_BV = torch.stack(
+            [
+                self.session.feed(row * beams, torch.tensor(ids), self.embeddings.get(row))
+                for row, ids in enumerate(prompts)
+            ]
+        )
         if logits_BV.isnan().any():
             raise UserError(
                 "The model's output is not a number, so its weights have diverged. Use an earlier checkpoint."

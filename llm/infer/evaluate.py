@@ -122,7 +122,7 @@ class Prompts(NamedTuple):
 
 def complete(lm: LanguageModel, prompts: Prompts) -> dict[int, str]:
     requests, texts = list(prompts.ids), dict.fromkeys(prompts.ids, "")
-    for token in lm._tokens(list(prompts.ids.values()), [True] * len(requests), Sampling(**prompts.settings)):
+    for token in lm.continue_ids(list(prompts.ids.values()), [True] * len(requests), Sampling(**prompts.settings), {}):
         texts[requests[token.prompt]] += token.text
     return texts
 

@@ -1,7 +1,7 @@
 """A trained model with its tokenizer: what `llm.load` returns."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import fields
 from os import PathLike
 from typing import Any, NamedTuple, Self, overload
@@ -13,6 +13,7 @@ from llm.data.tokenizer import TextStream, Tokenizer
 from llm.errors import UserError
 from llm.infer.decode import Decoding
 from llm.infer.frozen import FrozenDecoder
+from llm.infer.pictures import Paths, embed_prompt
 from llm.infer.sampling import Sampling
 from llm.infer.session import COMPILE_AFTER_STEPS, Compiler, Session
 from llm.interop.stored import open_model
@@ -108,38 +109,48 @@ class LanguageModel:
     @overload
     def generate(self, prompt: Sequence[str], **options: Any) -> list[str]: ...
     def generate(self, prompt: str | Sequence[str], **options: Any) -> str | list[str]:
-        """The new text for a prompt, or for each of a list. The options are the fields of `Sampling`."""
+        """The new text for a prompt, or for each of a list. The options are `images` and the fields of `Sampling`."""
         if isinstance(prompt, str):
-            return self.generate([prompt], **options)[0]
+            return "".join(self.stream(prompt, **options))
         texts = [""] * len(prompt)
         for token in self.tokens(prompt, **options):
             texts[token.prompt] += token.text
         return texts
 
-    def stream(self, prompt: str, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: str, images: Paths = (), **options: Any) -> Iterator[str]:
         """The same text as `generate`, piece by piece."""
-        return (token.text for token in self.tokens([prompt], **options) if token.text)
+        return (token.text for token in self.tokens([prompt], [images], **options) if token.text)
 
-    def stream_ids(self, prompt: str, **options: Any) -> Iterator[int]:
-        return (token.id for token in self.tokens([prompt], **options) if token.id is not None)
+    def stream_ids(self, prompt: str, images: Paths = (), **options: Any) -> Iterator[int]:
+        return (token.id for token in self.tokens([prompt], [images], **options) if token.id is not None)
 
-    def tokens(self, prompts: Sequence[str], **options: Any) -> Iterator[Token]:
+    def tokens(self, prompts: Sequence[str], images: Sequence[Paths] = (), **options: Any) -> Iterator[Token]:
         """The new tokens of all prompts, as they are chosen."""
         known = [field.name for field in fields(Sampling)]
         if unknown := options.keys() - set(known):
             raise UserError(f"There is no option {min(unknown)}. The options are {', '.join(known)}.")
         sampling, encoded = Sampling(**options), [self.encode(prompt) for prompt in prompts]
+        if len(images) not in (0, len(prompts)) or any(isinstance(paths, str | PathLike) for paths in images):
+            raise UserError("images must be a list of paths for one prompt, or a list of such lists for several.")
+        embeddings = {}
+        for row, paths in enumerate(images):
+            if paths:
+                encoded[row], embeddings[row] = embed_prompt(self.model, self.tokenizer, prompts[row], paths)
         if not (encoded and sampling.max_tokens):
             return iter([])
-        return self._tokens(encoded, [bool(prompt) for prompt in prompts], sampling)
+        return self.continue_ids(encoded, [bool(prompt) for prompt in prompts], sampling, embeddings)
 
-    def _tokens(self, prompts: list[list[int]], continues: list[bool], sampling: Sampling) -> Iterator[Token]:
+    def continue_ids(
+        self, prompts: list[list[int]], continues: list[bool], sampling: Sampling, embeddings: Mapping[int, Tensor]
+    ) -> Iterator[Token]:
+        """`continues` says of each prompt whether it has text already."""
+
         def stops(ids: list[int]) -> bool:
             text = TextStream(self.tokenizer, continues=True).add(*ids) if sampling.stops else ""
             return any(stop in text for stop in sampling.stops)
 
         session = Session(self.model, len(prompts) * sampling.beams, self._compiler)
-        decoding = Decoding(session, sampling, self.tokenizer.vocab_size, self.stop_ids)
+        decoding = Decoding(session, sampling, self.tokenizer.vocab_size, self.stop_ids, embeddings)
         texts = [_Text(TextStream(self.tokenizer, flag), sampling.stops) for flag in continues]
         live, lengths = set(range(len(prompts))), list(map(len, prompts))
         limit = self.context_length

@@ -15,7 +15,7 @@ from torch.nn.attention import sdpa_kernel
 
 from llm.infer.language_model import LanguageModel
 from llm.infer.session import WITHOUT_CUDNN
-from llm.kernels.attention import Reach, _sdpa
+from llm.kernels.attention import Reach, sdpa
 from llm.model.attention import Attention
 from llm.model.decoder import Decoder
 
@@ -131,4 +131,4 @@ def _attending_along_paths(model: Decoder, positions_BT: Tensor, ends_BT: Tensor
 
 
 def _attend(visible_BTT: Tensor, q_BTHC: Tensor, k_BTGC: Tensor, v_BTGC: Tensor, reach: Reach) -> Tensor:
-    return _sdpa(q_BTHC, k_BTGC, v_BTGC, visible_BTT[:, None])
+    return sdpa(q_BTHC, k_BTGC, v_BTGC, visible_BTT[:, None])

@@ -29,7 +29,7 @@ class Tasks:
     def __init__(self, names: Sequence[str], limit: int | None = None, shots: int | None = None) -> None:
         """Names or YAML files. A few items are scored with made-up answers, so that a mistake shows at once."""
         if not find_spec("lm_eval"):
-            raise UserError("Tasks need lm-evaluation-harness. Install it with `pip install 'llm-pretrain[eval]'`.")
+            raise UserError("Tasks need lm-evaluation-harness. Install it with `pip install '.[eval]'`.")
         from llm.infer.harness import Trial
 
         self._names, self._limit = list(dict.fromkeys(names)), limit

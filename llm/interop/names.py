@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from llm.config.schema import ModelConfig
-from llm.interop.vision import vision_name
+from llm.interop.vision import TOWER_PARTS
 
 _OUTER = {"embedding.weight": "model.embed_tokens.weight", "norm.weight": "model.norm.weight"}
 _OUTER |= {"head.weight": "lm_head.weight"}
@@ -47,7 +47,7 @@ class Naming:
         if self.model_type == "llama":
             return hf_name(name).replace(".feed_forward.", ".mlp.")
         if name.startswith("vision."):
-            return vision_name(name)
+            return ".".join((_IN_LAYER | TOWER_PARTS).get(part, part) for part in name.split(".")[1:])
         return "language_model." * (self.model_type == "llama4") + hf_name(name)
 
     def theirs(self, name: str, ours: Tensor) -> Tensor:

@@ -9,20 +9,14 @@ from llm.errors import UserError
 
 PROCESSOR, IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 
-_PARTS = {
+# Where its names differ from the decoder's.
+TOWER_PARTS = {
     "encoder": "vision_model",
     "patches": "patch_embedding.linear",
     "position_embedding": "positional_embedding_vlm",
     "first_norm": "layernorm_pre",
     "last_norm": "layernorm_post",
     "layers": "model.layers",
-    "attention_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attention": "self_attn",
-    "query": "q_proj",
-    "key": "k_proj",
-    "value": "v_proj",
-    "output": "o_proj",
     "up": "mlp.fc1",
     "down": "mlp.fc2",
     "adapter_in": "vision_model.vision_adapter.mlp.fc1",
@@ -60,11 +54,6 @@ _PIXELS = {
     "image_mean": [0.5] * 3,
     "image_std": [0.5] * 3,
 }
-
-
-def vision_name(name: str) -> str:
-    """Their whole name for one of our `vision.*`. The shapes are the same."""
-    return ".".join(_PARTS.get(part, part) for part in name.split(".")[1:])
 
 
 def tower_config(vision: VisionConfig) -> dict[str, Any]:

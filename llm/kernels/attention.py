@@ -44,7 +44,7 @@ def reference(q_BTHC: Tensor, k_BSGC: Tensor, v_BSGC: Tensor, reach: Reach) -> T
     """Attention under an explicit mask. The queries are the last T of the S columns."""
     num_keys = k_BSGC.shape[1]
     visible = _visible(reach, num_keys - q_BTHC.shape[1], num_keys, q_BTHC.device)
-    return _sdpa(q_BTHC, k_BSGC, v_BSGC, visible[:, None])
+    return sdpa(q_BTHC, k_BSGC, v_BSGC, visible[:, None])
 
 
 def fused(q_BTHC: Tensor, k_BTGC: Tensor, v_BTGC: Tensor, reach: Reach) -> Tensor:
@@ -59,8 +59,8 @@ def fused(q_BTHC: Tensor, k_BTGC: Tensor, v_BTGC: Tensor, reach: Reach) -> Tenso
     length = q_BTHC.shape[1]
     chunk = min(reach.chunk or length, length)
     whole = length - length % chunk
-    out = _sdpa(*(x[:, :whole].reshape(-1, chunk, *x.shape[2:]) for x in qkv)).reshape(-1, whole, *q_BTHC.shape[2:])
-    return out if whole == length else torch.cat([out, _sdpa(*(x[:, whole:] for x in qkv))], dim=1)
+    out = sdpa(*(x[:, :whole].reshape(-1, chunk, *x.shape[2:]) for x in qkv)).reshape(-1, whole, *q_BTHC.shape[2:])
+    return out if whole == length else torch.cat([out, sdpa(*(x[:, whole:] for x in qkv))], dim=1)
 
 
 def blocked(q_BTHC: Tensor, k_BTGC: Tensor, v_BTGC: Tensor, reach: Reach) -> Tensor:
@@ -89,7 +89,7 @@ def choose_attention(device_type: str, dtype: torch.dtype, seq_len: int) -> Atte
     return "blocked" if device_type == "cpu" and dtype == torch.bfloat16 and seq_len <= BLOCKED_MAX_KEYS else "fused"
 
 
-def _sdpa(q_BTHC: Tensor, k_BSGC: Tensor, v_BSGC: Tensor, mask: Tensor | None = None) -> Tensor:
+def sdpa(q_BTHC: Tensor, k_BSGC: Tensor, v_BSGC: Tensor, mask: Tensor | None = None) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q_BTHC, k_BSGC, v_BSGC))
     if q.is_cuda and q.dtype != torch.bfloat16:  # the fused kernel for FP32 and for older GPUs cannot share heads
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))

@@ -52,7 +52,7 @@ def fit_law(runs: Sequence[tuple[float, float, float]], num_experts: int = 0, se
     best = _fit(logs)
     # Even under Huber's loss, a few bad runs at the edge bend the law. So the worst goes, for as long as it stands out.
     while (~kept).sum() < 0.1 * len(logs):
-        errors = np.abs(_residuals(best, logs)) * _weights(logs) * kept
+        errors = np.abs(_residuals(best, logs)) * kept
         without = kept & (errors < errors.max())
         if errors.max() < max(OUTLIER_FLOOR, OUTLIER_DEVIATIONS * np.median(errors[kept])) or _too_narrow(
             logs[without]

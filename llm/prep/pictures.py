@@ -55,13 +55,17 @@ def record_parts(record: Mapping[str, Any], text: str, file: File | None, wanted
         pairs = zip((image and wanted and _picture(image, file) for image in given), texts, strict=True)
         return [part for pair in pairs for part in pair if part]
     given = [record["image"]] if record.get("image") else given if isinstance(given, list) else []
-    if not (pictures := [_picture(image, file) for image in given if image]):
-        return None
+    pictures = [_picture(image, file) for image in given if image]
+    return interleave(text, pictures) if pictures else None
+
+
+def interleave(text: str, pictures: list[Picture]) -> list[str | Picture]:
+    """Each at its placeholder or, if the text has none, all before it."""
     first, *others = PLACEHOLDER.split(text)
     if not others:
         return [*pictures, text]
     if len(others) != len(pictures):
-        raise UserError(f"its text has {len(others)} placeholder(s) for {len(pictures)} image(s)")
+        raise UserError(f"the text has {len(others)} placeholder(s) for {len(pictures)} image(s)")
     return [first, *(part for pair in zip(pictures, others, strict=True) for part in pair)]
 
 
