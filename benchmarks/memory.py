@@ -55,11 +55,14 @@ DRY = (
 SECTIONS = ("model", "data", "train", "optim", "parallel")
 
 
+def overrides_of(settings: list[str]) -> list[str]:
+    owners = {key: name for name in SECTIONS for key in RunConfig.model_fields[name].annotation.model_fields}
+    return [f"{owners[key]}.{s}" if (key := s.partition("=")[0]) in owners else s for s in settings]
+
+
 def case(text: str, device: Device) -> tuple[RunConfig, int]:
     ranks, preset, *settings = text.split()
-    owners = {key: name for name in SECTIONS for key in RunConfig.model_fields[name].annotation.model_fields}
-    overrides = [f"{owners[key]}.{s}" if (key := s.partition("=")[0]) in owners else s for s in settings]
-    config = load_config(preset, ["train.compile=false", *overrides], {"out": "-", "data.path": "-"})
+    config = load_config(preset, ["train.compile=false", *overrides_of(settings)], {"out": "-", "data.path": "-"})
     usual = 32768 if device.is_gpu else 4096
     vocab_size = usual if config.model.vocab_size == AUTO else config.model.vocab_size
     return resolve(config, Setting(device, int(ranks), vocab_size)), int(ranks)

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -73,6 +76,29 @@ def new_folder(out: Path, last: str) -> Iterator[Path]:
             out.rmdir()
 
 
+@contextmanager
+def new_file(out: Path) -> Iterator[Path]:
+    """Yield a staging path whose file becomes `out` on success."""
+    taken = UserError(f"{out} already exists. Give --out the name of a new file.")
+    if out.exists() or out.is_symlink():
+        raise taken
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f"{STAGING}-", dir=out.parent) as staging:
+        yield (path := Path(staging, out.name))
+        flush(path)
+        try:
+            out.touch(exist_ok=False)  # another job may have taken the name meanwhile
+        except FileExistsError:
+            raise taken from None
+        path.replace(out)
+    flush(out.parent)
+
+
+def first_free(names: Callable[[int], Path]) -> Path:
+    """The first of the paths for 1, 2 and so on that does not exist."""
+    return next(path for path in map(names, count(1)) if not path.exists())
+
+
 def flush(path: Path) -> None:
     """Make a file's content, or a folder's list of names, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -103,6 +129,15 @@ def check_file(path: Path, num_bytes: int, checksum: str | None = None) -> None:
         raise Damaged(f"{path} is damaged: it has {size:,} bytes instead of {num_bytes:,}. Restore it from a copy.")
     if checksum is not None and sha256(path) != checksum:
         raise Damaged(f"{path} is damaged: its checksum has changed. Restore it from a copy.")
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN, so null stands for it."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_json(path: Path, value: Any) -> None:

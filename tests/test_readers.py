@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from llm.errors import UserError
 from llm.prep import readers
 from llm.prep.inputs import find_file
-from llm.prep.readers import Options, Share, read_file
+from llm.prep.readers import read_file
+from llm.prep.records import Options, Share
 from llm.prep.sources import Corpus
 from tests.support import prose, stored, write_jsonl
 

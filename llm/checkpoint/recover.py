@@ -3,9 +3,7 @@
 import logging
 import math
 import shutil
-from collections.abc import Iterator
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 from llm.checkpoint.manifest import FOLDER, Checkpoint, checkpoint_folder, checkpoints_by_step
@@ -13,7 +11,7 @@ from llm.checkpoint.mirror import Mirror
 from llm.checkpoint.retention import remove_checkpoint
 from llm.data.order import Skips
 from llm.errors import Damaged, UserError
-from llm.files import MANIFEST, STAGING, flush
+from llm.files import MANIFEST, STAGING, first_free, flush
 from llm.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -81,7 +79,7 @@ def _fetch(run: Path, mirror: Mirror | None, step: int, skips: Skips, world: Wor
 def _tidy(run: Path, damaged: dict[Path | None, str], undone: list[Path], found: Checkpoint | None) -> None:
     for folder, problem in damaged.items():
         if folder:
-            aside = folder.rename(next(_free_names(folder)))
+            aside = folder.rename(first_free(partial(_damaged_name, folder)))
             problem = f"{problem.removesuffix(' Restore it from a copy.')} Moved the checkpoint to {aside}."
         log.warning("%s Using the one before it.", problem)
     for folder in undone:
@@ -91,6 +89,5 @@ def _tidy(run: Path, damaged: dict[Path | None, str], undone: list[Path], found:
         found.folder.rename(checkpoint_folder(run, found.manifest.position.step))
 
 
-def _free_names(folder: Path) -> Iterator[Path]:
-    names = (folder.with_name(f"damaged-{f'{number}-' if number > 1 else ''}{folder.name}") for number in count(1))
-    return (name for name in names if not name.exists())
+def _damaged_name(folder: Path, number: int) -> Path:
+    return folder.with_name(f"damaged-{f'{number}-' if number > 1 else ''}{folder.name}")

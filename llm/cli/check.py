@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import logging
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -80,11 +79,12 @@ def _preflight(config: RunConfig, as_json: bool) -> None:
     if Path(config.out).is_file():
         raise UserError(f"out={config.out} is a file. Give a folder.")
 
+    from llm.files import first_free
     from llm.parallel.world import World
     from llm.train.preflight import preflight
 
-    names = (Path(config.out, f"lr-range{f'-{number}' if number > 1 else ''}.png") for number in count(1))
-    world, plot, findings = World.detect(), next(path for path in names if not path.exists()), []
+    plot = first_free(lambda number: Path(config.out, f"lr-range{f'-{number}' if number > 1 else ''}.png"))
+    world, findings = World.detect(), []
     with world.explaining_losses():
         for finding in preflight(config, world, plot):
             findings.append(finding)

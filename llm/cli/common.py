@@ -1,7 +1,6 @@
 """Arguments and output that the verbs share."""
 
 import json
-import math
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -60,8 +59,9 @@ def one_process(verb: str) -> None:
 def show(result: Mapping[str, Any], as_json: bool) -> None:
     """Print a result as JSON, or as a table of names and values."""
     if as_json:
-        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in result.items()}
-        print(json.dumps(finite), flush=True)
+        from llm.files import finite
+
+        print(json.dumps(finite(dict(result))), flush=True)
         return
     width = max(map(len, result))
     for name, value in result.items():

@@ -78,8 +78,6 @@ def command(
         backend = Backend(lm.tokenizer, length, batch_tokens(lm.device), partial(compute_here, lm))
         result["tasks"] = chosen.score(backend, errors=True)
     if as_json:
-        from llm.train.records import finite
-
-        return show(finite(result), as_json)
+        return show(result, as_json)
     parts = [result.pop(key, {}) for key in ("sources", "tasks")]
     show(result | {f"{name}:" if name in result else name: own for part in parts for name, own in part.items()}, False)

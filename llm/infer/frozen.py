@@ -53,6 +53,8 @@ class FrozenDecoder(Decoder):
         rest = {name: load(param) for name, param in self.named_parameters() if param in names}
         self.load_state_dict(rest, strict=False, assign=True)
         self.requires_grad_(False)
+        for block in self.layers.values() if like.is_cpu else ():
+            block.attention_norm, block.ffn_norm = ShortNorm(block.attention_norm), ShortNorm(block.ffn_norm)  # type: ignore[arg-type]
 
     def _load_ends(self, load: Callable[..., Tensor], kind: type[Matrix]) -> None:
         """The embedding and the head keep eight bits at least: four cost them far more than they do a block."""
@@ -86,6 +88,22 @@ class RowNorm(nn.RMSNorm):
         return x.new_zeros(()).addcmul(x, weight, value=(square / width + self.eps) ** -0.5)
 
     __call__ = forward  # as in `Matrix`
+
+
+class ShortNorm(nn.Module):
+    """RMSNorm in half as many operations as a CPU's own. For one token, only their number counts."""
+
+    def __init__(self, plain: nn.RMSNorm) -> None:
+        super().__init__()
+        root = len(plain.weight) ** 0.5
+        self.gains, self.floor = root * plain.weight.float(), torch.tensor(root * (plain.eps or 0) ** 0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        lengths = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).hypot_(self.floor)
+        return (wide * self.gains).div_(lengths).type_as(x)
+
+    __call__ = forward
 
 
 class JoinedAttention(Attention):

@@ -1,8 +1,7 @@
 """Export to one GGUF file for llama.cpp, a tensor at a time."""
 
-import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import gguf
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from llm.config.schema import ModelConfig
 from llm.errors import UserError
-from llm.files import STAGING, flush
+from llm.files import new_file
 from llm.interop.gguf_vocab import add_tokenizer
 from llm.interop.names import hf_tensor
 from llm.interop.stored import StoredModel
@@ -56,7 +55,7 @@ def export_gguf(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     # The header lists every tensor, so a first pass takes their shapes without reading them.
     for name, tensor in _tensors(stored, config, dtype, read=False):
         writer.add_tensor_info(name, tensor.shape, None, tensor.nbytes, raw_dtype=_TYPES[tensor.dtype][0])
-    with _new_file(out) as path, closing(writer):
+    with new_file(out) as path, closing(writer):
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -150,21 +149,3 @@ def _tensors(stored: StoredModel, config: ModelConfig, dtype: torch.dtype, read:
                 yield f"{prefix}ffn_{matrix}_exps.weight", half
         else:
             yield f"{prefix}{_NAMES[part]}.weight", tensor
-
-
-@contextmanager
-def _new_file(out: Path) -> Iterator[Path]:
-    """Yield a staging path whose file becomes `out` on success."""
-    taken = UserError(f"{out} already exists. Give --out the name of a new file, such as model.gguf.")
-    if out.exists() or out.is_symlink():
-        raise taken
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f"{STAGING}-", dir=out.parent) as staging:
-        yield (path := Path(staging, out.name))
-        flush(path)
-        try:
-            out.touch(exist_ok=False)  # another job may have taken the name meanwhile
-        except FileExistsError:
-            raise taken from None
-        path.replace(out)
-    flush(out.parent)

@@ -11,7 +11,7 @@ from llm.errors import UserError
 from llm.prep.encode import BulkEncoder
 from llm.prep.passages import Cutting
 from llm.prep.pictures import Illustrated
-from llm.prep.readers import Broken
+from llm.prep.records import Broken
 from llm.prep.sources import Corpus, Piece
 from llm.prep.token_files import Ids
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from llm.errors import UserError
 from llm.prep.inputs import PIECE_BYTES
-from llm.prep.readers import Options, Record, Share, from_record, wanted_columns
+from llm.prep.records import Options, Record, Share, from_record, wanted_columns
 
 PREFIX = "hf:"
 

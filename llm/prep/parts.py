@@ -25,7 +25,7 @@ from llm.prep.encode import BulkEncoder
 from llm.prep.inputs import PIECE_BYTES
 from llm.prep.passages import Cutting
 from llm.prep.pictures import Illustrated, Stored
-from llm.prep.readers import Broken, Text
+from llm.prep.records import Broken, Text
 from llm.prep.sources import Corpus, Document, Piece
 from llm.prep.token_files import Ids, TokenSource
 

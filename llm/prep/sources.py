@@ -15,7 +15,7 @@ from llm.prep import hub, pictures, readers, token_files
 from llm.prep.hub import HubSource
 from llm.prep.inputs import PIECE_BYTES, File, expand, find_file
 from llm.prep.pictures import Illustrated
-from llm.prep.readers import Broken, Options, Record, Share
+from llm.prep.records import Broken, Options, Record, Share
 from llm.prep.token_files import Ids, TokenSource, Vocabulary
 
 log = logging.getLogger(__name__)

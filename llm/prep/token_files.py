@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from llm.errors import UserError
 from llm.prep.inputs import PIECE_BYTES, File
-from llm.prep.readers import Share
+from llm.prep.records import Share
 
 KINDS = {".bin", ".npy", ".ds"}
 SIDECARS = (".idx", ".ds.index", ".ds.metadata", ".ds.loss")

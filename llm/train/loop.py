@@ -20,7 +20,7 @@ from llm.parallel.world import World
 from llm.train import guard
 from llm.train.records import METRICS, RECORDS, Event, append_line, last_line, wind_back
 from llm.train.reporter import Reporter
-from llm.train.resume import is_finished, schedule_of
+from llm.train.resume import is_finished, is_out_of_patience, schedule_of
 from llm.train.rollback import roll_back
 from llm.train.setup import Run, open_run
 from llm.train.signals import Signals
@@ -74,7 +74,7 @@ class Trainer:
 
     @property
     def out_of_patience(self) -> bool:
-        return self.at.stale >= (self.config.eval.patience or math.inf)
+        return is_out_of_patience(self.config, self.at)
 
     def train(self, reporter: Reporter) -> dict[str, Any]:
         while True:

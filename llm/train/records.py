@@ -2,12 +2,10 @@
 
 import json
 import logging
-import math
 import mmap
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +16,7 @@ from llm.checkpoint.mirror import HISTORY
 from llm.config.load import to_yaml
 from llm.config.schema import RunConfig
 from llm.errors import UserError
-from llm.files import parse_manifest, replace_text
+from llm.files import finite, first_free, parse_manifest, replace_text
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +67,7 @@ def check_run_folder(out: Path, resuming: bool) -> None:
 
 def set_aside(out: Path) -> None:
     """Keep the records of another run that left no checkpoint here."""
-    folder = next(path for number in count(1) if not (path := out / f"earlier-{number}").exists())
+    folder = first_free(lambda number: out / f"earlier-{number}")
     folder.mkdir()
     for path in filter(Path.exists, (out / name for name in (TENSORBOARD, *reversed(RECORDS)))):
         path.rename(folder / path.name)
@@ -115,15 +113,6 @@ def last_line(path: Path) -> dict[str, Any] | None:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 65536))
         return _parse(b"".join(file.readlines()[-1:]))
-
-
-def finite(value: Any) -> Any:
-    """JSON has no NaN, so null stands for it."""
-    if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

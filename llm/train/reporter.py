@@ -14,10 +14,11 @@ import torch
 from llm.checkpoint.manifest import Position
 from llm.data.order import batch_number
 from llm.engine.base import Details, StepResult
+from llm.files import finite
 from llm.plan.counts import run_flops_per_token
 from llm.plan.memory import GIB
 from llm.train.progress import display
-from llm.train.records import DETAILS, METRICS, append_line, finite
+from llm.train.records import DETAILS, METRICS, append_line
 from llm.train.resume import schedule_of
 from llm.train.setup import Run
 from llm.train.trackers import Trackers

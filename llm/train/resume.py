@@ -99,9 +99,13 @@ def schedule_of(config: RunConfig, at: Position, data: Mixture) -> Schedule:
     return Schedule(config.optim, steps, config.train.minutes, at.turn, cooling=config.cooldown_from is not None)
 
 
+def is_out_of_patience(config: RunConfig, at: Position) -> bool:
+    return config.eval.patience is not None and at.stale >= config.eval.patience
+
+
 def is_finished(config: RunConfig, at: Position, data: Mixture) -> bool:
     progress = schedule_of(config, at, data).progress(at.step, at.budget_seconds)
-    return progress == 1 or at.stale >= (config.eval.patience or float("inf"))
+    return progress == 1 or is_out_of_patience(config, at)
 
 
 def resumed_position(config: RunConfig, checkpoint: Checkpoint, data: Mixture) -> Position:
