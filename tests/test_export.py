@@ -2,22 +2,31 @@
 
 import json
 import re
+import shutil
 import sys
+from copy import deepcopy
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 from tokenizers.processors import TemplateProcessing
 from torch.testing import assert_close
 
 import llm
+from llm.checkpoint.manifest import Checkpoint
 from llm.cli import export
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
+from llm.files import write_json
+from llm.infer.harness import Backend
 from llm.interop.hf import export_hf
 from llm.interop.stored import open_model
+from llm.prep.bpe import EOS
 from llm.train.loop import train
 from tests.support import CPU, ROOT, VOCAB, prose, random_batch, write_jsonl
+from tests.test_import import LLAMA as THEIR_LLAMA
+from tests.test_import import their_model
 
 QUICK = {"train.steps": 4, "optim.lr": 0.05, "log.sample_tokens": 0}
 LLAMA = {"model.num_experts": 0, "model.nope_every": 0, "model.attention_chunk": None, "model.qk_norm": False}
@@ -81,20 +90,56 @@ def test_transformers_generates_the_same_tokens(trained, tmp_path):
 
 
 @pytest.mark.parametrize("template", [None, "$A", "$A eos"])
-def test_the_tokenizer_encodes_as_in_the_shards(trained, tmp_path, template):
+def test_the_tokenizer_encodes_as_in_the_shards(trained, tmp_path, template, monkeypatch):
     from transformers import AutoTokenizer
 
-    stored = open_model(trained)
-    ours: Tokenizer = stored.tokenizer
+    ours = open_model(trained).tokenizer
     if template:
         ours.backend.post_processor = TemplateProcessing(template, special_tokens=[("eos", ours.eos_id)])
-    export_hf(stored, tmp_path, torch.float32)
+    monkeypatch.setattr(Checkpoint, "tokenizer", lambda _: ours)
+    export_hf(stored := open_model(trained), tmp_path, torch.float32)
+    assert Backend(stored.tokenizer, 37, 100, None).tok_encode("a") == ours.encode_prompt("a")
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     for text in ("hello é世 😀", "a\0b\r\n", "  runs   of spaces  ", " ,. 12345", ""):
         assert theirs(text).input_ids == [ours.bos_id, *ours.encode(text)]
         assert theirs.decode(ours.encode(text)) == text
     assert (theirs.bos_token_id, theirs.eos_token_id) == (ours.bos_id, ours.eos_id)
     assert open_model(tmp_path).tokenizer.fingerprint == ours.fingerprint
+
+
+def test_without_a_bos_a_run_and_its_export_open_a_prompt_alike(trained, tokenizer, tmp_path, monkeypatch):
+    bare = Tokenizer(deepcopy(tokenizer.backend), eos=EOS, bos=EOS)
+    monkeypatch.setattr(Checkpoint, "tokenizer", lambda _: bare)
+    export.command(str(trained), tmp_path)
+    for lm in map(llm.load, (trained, tmp_path)):
+        assert (lm.encode("the river"), lm.encode("")) == (bare.encode("the river"), [bare.eos_id])
+
+
+@pytest.mark.parametrize("place", ["files", "config", "list"])
+def test_an_imports_chat_templates_and_prompts_are_handed_on(tokenizer, tmp_path, place):
+    from transformers import AutoTokenizer, GenerationConfig
+
+    source, templates = tmp_path / "source", {"default": "{{ bos_token }}é{{ messages[0].content }}", "tools": "b"}
+    (bare := deepcopy(tokenizer)).backend.post_processor = TemplateProcessing("$A")
+    their_model(source, bare, "llama", THEIR_LLAMA)
+    GenerationConfig(do_sample=True, temperature=0.6).save_pretrained(source)
+    theirs = AutoTokenizer.from_pretrained(source)
+    theirs.chat_template = templates["default"] if place == "config" else templates
+    theirs.save_pretrained(source)
+    if place != "files":
+        shutil.rmtree(source / "additional_chat_templates", ignore_errors=True)
+        (source / "chat_template.jinja").unlink()
+        listed = [{"name": name, "template": text} for name, text in templates.items()]
+        fields = json.loads((path := source / "tokenizer_config.json").read_text())
+        write_json(path, fields | {"chat_template": listed if place == "list" else templates["default"]})
+    export.command(str(source), tmp_path / "hf")
+    export.command(str(source), tmp_path / "a.gguf", "gguf")
+    assert AutoTokenizer.from_pretrained(tmp_path / "hf").chat_template == theirs.chat_template
+    assert GenerationConfig.from_pretrained(tmp_path / "hf").temperature == 0.6
+    written = gguf.GGUFReader(tmp_path / "a.gguf").fields
+    assert written["tokenizer.chat_template"].contents() == templates["default"]
+    assert not written["tokenizer.ggml.add_bos_token"].contents()
+    assert llm.load(source).encode("a") == theirs("a").input_ids == tokenizer.encode("a")
 
 
 def test_an_export_never_generates_a_spare_id(run, tmp_path):
@@ -128,9 +173,9 @@ def test_the_model_card_is_true_and_its_code_runs(trained, tmp_path, monkeypatch
     assert capsys.readouterr().out.startswith("Once upon a time")
 
 
-@pytest.mark.parametrize("format", ["gguf", "onnx"])
-def test_a_missing_extra_is_named(trained, tmp_path, monkeypatch, format):
-    monkeypatch.setitem(sys.modules, format, None)
+@pytest.mark.parametrize(("format", "module"), [("gguf", "gguf"), ("onnx", "onnx"), ("onnx", "onnxscript")])
+def test_a_missing_extra_is_named(trained, tmp_path, monkeypatch, format, module):
+    monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(UserError, match=rf"pip install '\.\[{format}\]'"):
         export.command(str(trained), tmp_path / "out", format)
 

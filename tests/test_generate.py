@@ -90,6 +90,14 @@ def test_the_step_for_a_compiler_is_the_same_step(monkeypatch):
     assert Session(meta, 3, Compiler(meta, 0)).step([1, 2, 3]).shape == (3, VOCAB)
 
 
+@torch.inference_mode()
+def test_a_step_through_trainings_experts_is_never_captured():
+    """Tasks generate with them during a run, and a CUDA graph cannot hold their wait for the host."""
+    rows = Session(model := random_model(), 1, Compiler(model, 0))
+    rows.step([1])
+    assert not rows.cache.static
+
+
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.peer), DEVICES[1]])
 @pytest.mark.parametrize("kind", [Matrix, Int8, Int4])
 @torch.inference_mode()
@@ -255,9 +263,15 @@ def test_values_out_of_range_are_refused(lm):
         ("a", {"beams": 2, "top_k": 3}, "does not sample"),
         ("a", {"max_new_tokens": 2}, "no option max_new_tokens"),
         ("\udc80", {}, "UTF-8"),
+        (None, {}, "UTF-8"),
+        ("a", {"images": [object()]}, "list of paths"),
+        (["a"], {"images": ["a.png"]}, "list of paths"),
     ]:
         with pytest.raises(UserError, match=message):
             lm.generate(prompt, **options)
+    for ids in ([[1, 2], [3]], "text", [1], [[VOCAB]]):
+        with pytest.raises(UserError, match="input_ids must be"):
+            lm.logits(ids)
 
 
 @pytest.mark.parametrize("device", DEVICES)

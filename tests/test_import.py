@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+import llm
 from llm.cli import plan
 from llm.data.batches import Loader
 from llm.data.mixture import Mixture
@@ -141,6 +142,7 @@ def test_a_released_llama_4_in_its_older_spelling(llama4, tokenizer, tmp_path):
         ({"layer_types": ["chunked_attention"] * 4}, "layer_types"),
         ({"hidden_size": "wide"}, "hidden_size is wide"),
         ({"moe_layers": 3}, "malformed"),
+        ({"max_position_embeddings": 0}, "max_position_embeddings is 0"),
         ({"head_dim": 8}, "q_proj.weight has the shape"),
         ({"moe_layers": []}, "lacks model.layers.1.feed_forward.gate_proj"),
         ({"tie_word_embeddings": True}, "lm_head.weight differ"),
@@ -153,6 +155,9 @@ def test_another_model_is_refused_by_name(copy, changes, message):
 
 
 def test_unusable_files_are_named(copy):
+    (copy / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
+    with pytest.raises(UserError, match="has eos_token_id"):
+        llm.load(copy)
     file = copy / "model.safetensors"
     save_file({name: tensor.to(torch.int8) for name, tensor in load_file(file).items()}, file)
     with pytest.raises(UserError, match="is quantized"):

@@ -88,3 +88,6 @@ def test_unknown_settings_are_refused(trained):
     for setting in ({"quantize": "int3"}, {"dtype": "fp8"}, {"device": "abacus"}):
         with pytest.raises(UserError, match="must be"):
             llm.load(trained, **setting)
+    for device in ("cuda:99", "xla", "meta"):
+        with pytest.raises(UserError, match="no GPU"):
+            llm.load(trained, device=device)

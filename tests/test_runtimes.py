@@ -23,9 +23,11 @@ from llm.config.load import load_config, preset_names
 from llm.config.schema import VisionConfig
 from llm.data.tokenizer import Tokenizer
 from llm.errors import Damaged, UserError
+from llm.interop import gguf_vocab
 from llm.interop.gguf import architecture, export_gguf
 from llm.interop.gguf_vocab import _LLAMA3_PATTERN
 from llm.interop.onnx import export_onnx
+from llm.interop.prompts import prompt_ids
 from llm.interop.stored import open_model
 from llm.model.decoder import Decoder
 from llm.plan.recipe import Setting, resolve
@@ -48,6 +50,7 @@ def held(model, tokenizer, context_length=64):
         config=model.config,
         tokenizer=tokenizer,
         stop_ids=[tokenizer.eos_id],
+        chat_templates={},
         context_length=context_length,
         read=lambda name, like: like.copy_(weights[name]),
     )
@@ -61,12 +64,12 @@ def loaded(stored):
 
 
 def greedy(logits, stored, prompt, count):
-    ids = stored.tokenizer.encode_prompt(prompt)
+    ids = prompt_ids(stored.tokenizer, prompt)
     for _ in range(count):
         ids.append(int(logits(torch.tensor([ids]))[0, -1, : stored.tokenizer.vocab_size].argmax()))
         if ids[-1] in stored.stop_ids:
             break
-    return ids[len(stored.tokenizer.encode_prompt(prompt)) :]
+    return ids[len(prompt_ids(stored.tokenizer, prompt)) :]
 
 
 def onnx_logits(folder):
@@ -112,9 +115,9 @@ def llama_server(file):
 
 
 @pytest.mark.parametrize("preset", preset_names())
-def test_every_preset_suits_llama_cpp(preset):
+def test_every_presets_decoder_suits_llama_cpp(preset):
     config = resolve(load_config(preset, ["out=unused", "data.path=unused"]), Setting(DEVICE, 1, VOCAB))
-    assert architecture(config.model, 10**6) == "llama4"
+    assert architecture(config.model.model_copy(update={"vision": None}), 10**6) == "llama4"
 
 
 @pytest.mark.parametrize(
@@ -153,6 +156,14 @@ def test_gguf_refuses_a_tokenizer_that_llama_cpp_would_change(tokenizer, tmp_pat
         with pytest.raises(UserError, match=part.replace("_", "-")):
             export_gguf(held(random_model(MOE), changed), tmp_path / "model.gguf", torch.float32)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("text", "warnings"), [("किताब", 1), ("Žluťoučký 河", 0)])
+def test_gguf_warns_of_tokens_that_llama_cpp_would_divide(text, warnings, tmp_path, monkeypatch):
+    said = []
+    monkeypatch.setattr(gguf_vocab.log, "warning", lambda *message: said.append(message))
+    export_gguf(held(random_model(LLAMA), train_bpe([text], VOCAB)), tmp_path / "model.gguf", torch.float32)
+    assert len(said) == warnings
 
 
 @pytest.mark.parametrize(("changes", "name"), [(LLAMA, "llama"), (DENSE, "llama4"), (MOE, "llama4")])
@@ -277,5 +288,5 @@ def test_a_trained_model_gives_the_same_greedy_tokens_in_both_runtimes(source, s
         for prompt in PROMPTS:
             expected = greedy(ours, stored, prompt, 16)
             assert greedy(theirs, stored, prompt, 16) == expected
-            assert ask("/tokenize", content=prompt, add_special=True) == stored.tokenizer.encode_prompt(prompt)
+            assert ask("/tokenize", content=prompt, add_special=True) == prompt_ids(stored.tokenizer, prompt)
             assert ask("/completion", prompt=prompt, n_predict=16, temperature=0, return_tokens=True) == expected

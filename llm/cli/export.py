@@ -8,6 +8,8 @@ import typer
 from llm.cli.common import Json, Model, one_process, show
 from llm.errors import UserError
 
+NEEDS = {"hf": [], "gguf": ["gguf"], "onnx": ["onnx", "onnxscript"]}
+
 
 def command(
     model: Model,
@@ -23,7 +25,7 @@ def command(
     from llm.interop.stored import open_model
 
     one_process("export")
-    if format != "hf" and not find_spec(format):
+    if not all(map(find_spec, NEEDS[format])):
         raise UserError(f"--format {format} needs the {format} extra. In the checkout, run: pip install '.[{format}]'")
     stored, out = open_model(model), user_path(out)
 

@@ -44,17 +44,16 @@ class FrozenDecoder(Decoder):
 
         for block in self.layers.values():
             assert isinstance(block, Block)
-            block.attention_norm.__class__ = block.ffn_norm.__class__ = RowNorm
             block.attention = JoinedAttention(block.attention, pack)
             ffn, norm = block.ffn, block.ffn_norm
             joined = ChosenExperts(ffn, join(ffn.shared, norm), pack) if isinstance(ffn, MoE) else join(ffn, norm)
             block.add_module("ffn", joined)
+            for name in ("attention_norm", "ffn_norm") if like.is_cpu else ():
+                block.add_module(name, ShortNorm(load(block.get_parameter(f"{name}.weight")), config.norm_eps))
         self._load_ends(load, Int8 if kind is Int4 else kind)
         rest = {name: load(param) for name, param in self.named_parameters() if param in names}
         self.load_state_dict(rest, strict=False, assign=True)
         self.requires_grad_(False)
-        for block in self.layers.values() if like.is_cpu else ():
-            block.attention_norm, block.ffn_norm = ShortNorm(block.attention_norm), ShortNorm(block.ffn_norm)  # type: ignore[arg-type]
 
     def _load_ends(self, load: Callable[..., Tensor], kind: type[Matrix]) -> None:
         """The embedding and the head keep eight bits at least: four cost them far more than they do a block."""
@@ -77,33 +76,20 @@ class FrozenDecoder(Decoder):
         return self.head(hidden)
 
 
-class RowNorm(nn.RMSNorm):
-    """A CPU has no fused RMS norm. For one token, three operations do the work of its ten."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight, width = self.weight, x.shape[-1]
-        if not x.is_cpu or x.numel() > width or torch.compiler.is_compiling():
-            return super().forward(x)
-        square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2
-        return x.new_zeros(()).addcmul(x, weight, value=(square / width + self.eps) ** -0.5)
-
-    __call__ = forward  # as in `Matrix`
-
-
 class ShortNorm(nn.Module):
     """RMSNorm in half as many operations as a CPU's own. For one token, only their number counts."""
 
-    def __init__(self, plain: nn.RMSNorm) -> None:
+    def __init__(self, gains: Tensor, eps: float) -> None:
         super().__init__()
-        root = len(plain.weight) ** 0.5
-        self.gains, self.floor = root * plain.weight.float(), torch.tensor(root * (plain.eps or 0) ** 0.5)
+        root = len(gains) ** 0.5
+        self.gains, self.floor = root * gains.float(), torch.tensor(root * eps**0.5)
 
     def forward(self, x: Tensor) -> Tensor:
         wide = x.float()
         lengths = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).hypot_(self.floor)
         return (wide * self.gains).div_(lengths).type_as(x)
 
-    __call__ = forward
+    __call__ = forward  # as in `Matrix`
 
 
 class JoinedAttention(Attention):

@@ -16,6 +16,7 @@ from llm.infer.frozen import FrozenDecoder
 from llm.infer.pictures import Paths, embed_prompt
 from llm.infer.sampling import Sampling
 from llm.infer.session import COMPILE_AFTER_STEPS, Compiler, Session
+from llm.interop.prompts import prompt_ids
 from llm.interop.stored import open_model
 from llm.kernels.matrices import Blocked, Int4, Int8, Matrix
 from llm.model.decoder import Decoder
@@ -40,12 +41,11 @@ class LanguageModel:
         tokenizer: Tokenizer,
         context_length: int | None = None,
         stop_ids: Collection[int] | None = None,
-        imported: bool = False,
         compile_after_steps: int | None = None,
     ) -> None:
         self.model, self.tokenizer, self.context_length = model, tokenizer, context_length
         self.stop_ids, self.device = stop_ids or [tokenizer.eos_id], model.norm.weight.device
-        self._imported, self._compiler = imported, Compiler(model, compile_after_steps)
+        self._compiler = Compiler(model, compile_after_steps)
 
     @classmethod
     def load(
@@ -80,29 +80,29 @@ class LanguageModel:
         tokenizer = stored.tokenizer
         model = FrozenDecoder(stored.config, stored.read, like, kind)
         after_steps = 0 if compile else None if never else COMPILE_AFTER_STEPS
-        return cls(model, tokenizer, stored.context_length, stored.stop_ids, stored.checkpoint is None, after_steps)
+        return cls(model, tokenizer, stored.context_length, stored.stop_ids, after_steps)
 
     def encode(self, prompt: str) -> list[int]:
-        """A prompt's ids, opened as this model's documents were. An imported tokenizer knows that itself."""
+        """A prompt's ids, opened as this model's documents were."""
         try:
             prompt.encode()
         except (UnicodeEncodeError, AttributeError):
             raise UserError("A prompt must be valid UTF-8 text.") from None
-        if not self._imported or not prompt:
-            return self.tokenizer.encode_prompt(prompt)
-        ids = self.tokenizer.backend.encode(prompt).ids
-        return (ids[:-1] if ids[-1:] == [self.tokenizer.eos_id] else ids) or self.tokenizer.encode_prompt("")
+        return prompt_ids(self.tokenizer, prompt)
 
     @torch.no_grad()
     def logits(self, input_ids: Any) -> Tensor:
         """[B, T] ids to [B, T, V] logits. Each row is one document."""
-        ids = torch.as_tensor(input_ids, device=self.device)
+        try:
+            ids = torch.as_tensor(input_ids)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UserError(f"input_ids must be rows of integers, all of one length: {error}.") from None
         vocab_size = self.model.config.vocab_size
         if ids.ndim != 2 or not ids.numel() or ids.is_floating_point():
             raise UserError(f"input_ids must be integers of shape [batch, time], not {ids.dtype} {list(ids.shape)}.")
         if (ids := ids.long()).min() < 0 or ids.max() >= vocab_size:
             raise UserError(f"input_ids must be from 0 to {vocab_size - 1}.")
-        return self.model.logits(ids)
+        return self.model.logits(ids.to(self.device))
 
     @overload
     def generate(self, prompt: str, **options: Any) -> str: ...
@@ -110,7 +110,7 @@ class LanguageModel:
     def generate(self, prompt: Sequence[str], **options: Any) -> list[str]: ...
     def generate(self, prompt: str | Sequence[str], **options: Any) -> str | list[str]:
         """The new text for a prompt, or for each of a list. The options are `images` and the fields of `Sampling`."""
-        if isinstance(prompt, str):
+        if isinstance(prompt, str) or not isinstance(prompt, Collection):
             return "".join(self.stream(prompt, **options))
         texts = [""] * len(prompt)
         for token in self.tokens(prompt, **options):
@@ -124,16 +124,16 @@ class LanguageModel:
     def stream_ids(self, prompt: str, images: Paths = (), **options: Any) -> Iterator[int]:
         return (token.id for token in self.tokens([prompt], [images], **options) if token.id is not None)
 
-    def tokens(self, prompts: Sequence[str], images: Sequence[Paths] = (), **options: Any) -> Iterator[Token]:
+    def tokens(self, prompts: Sequence[str], images: Sequence[Paths] | None = None, **options: Any) -> Iterator[Token]:
         """The new tokens of all prompts, as they are chosen."""
         known = [field.name for field in fields(Sampling)]
         if unknown := options.keys() - set(known):
             raise UserError(f"There is no option {min(unknown)}. The options are {', '.join(known)}.")
         sampling, encoded = Sampling(**options), [self.encode(prompt) for prompt in prompts]
-        if len(images) not in (0, len(prompts)) or any(isinstance(paths, str | PathLike) for paths in images):
+        if images and not (isinstance(images, Sequence) and len(images) == len(prompts) and all(map(_paths, images))):
             raise UserError("images must be a list of paths for one prompt, or a list of such lists for several.")
         embeddings = {}
-        for row, paths in enumerate(images):
+        for row, paths in enumerate(images or ()):
             if paths:
                 encoded[row], embeddings[row] = embed_prompt(self.model, self.tokenizer, prompts[row], paths)
         if not (encoded and sampling.max_tokens):
@@ -186,11 +186,18 @@ class _Text:
         return text[:certain]
 
 
+def _paths(given: Any) -> bool:
+    listed = isinstance(given, Sequence) and not isinstance(given, str)
+    return given is None or (listed and all(isinstance(path, str | PathLike) for path in given))
+
+
 def _device(name: str | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError:
+    except (RuntimeError, TypeError):
         raise UserError(f"device is {name}; it must be cpu, cuda or cuda:N.") from None
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    present = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if present and present.type == device.type else 0
+    if device.type != "cpu" and (device.index or 0) >= count:
         raise UserError(f"There is no GPU for device {name}. Leave the device out to use what there is.")
     return device

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from llm.infer.frozen import GATHER_CHOICES
+from llm.infer.frozen import GATHER_CHOICES, FrozenDecoder
 from llm.model.attention import Context
 from llm.model.cache import Cache, LayerCache, Window
 from llm.model.decoder import Block, Decoder
@@ -46,7 +46,9 @@ class Session:
         self.model, self.compiler = model, compiler or Compiler(model, None)
         config, self.device = model.config, model.norm.weight.device
         self.cache, self.lengths = Cache.empty(config, num_rows, model.norm.weight), [0] * num_rows
-        self._can_be_static = not config.num_experts or num_rows * config.top_k <= GATHER_CHOICES
+        # Training's experts run through a grouped matmul, which on most GPUs and types waits for the host.
+        gathers = isinstance(model, FrozenDecoder) and num_rows * config.top_k <= GATHER_CHOICES
+        self._can_be_static = gathers or not config.moe_layers
         self._inputs_2B1 = torch.zeros(2, num_rows, 1, dtype=torch.long, device=self.device)  # tokens and positions
         self._replay: Callable[[], Tensor] | None = None
 
@@ -104,7 +106,8 @@ def _capture(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()  # compiling and tuning cannot happen inside a capture
-    with torch.cuda.graph(graph, stream=stream):
+    # By default, a call to CUDA from any other thread, such as one that saves a checkpoint, would spoil the capture.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         logits_BV = step()
 
     def replay() -> Tensor:

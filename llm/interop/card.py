@@ -10,7 +10,7 @@ from llm.plan.counts import active_params, total_params
 TEMPLATE = """\
 ---
 library_name: transformers
-pipeline_tag: text-generation
+pipeline_tag: {task}
 ---
 
 # {title}
@@ -22,13 +22,22 @@ pipeline_tag: text-generation
 {rows}
 
 ```python
-from transformers import pipeline
-
-print(pipeline("text-generation", model=".")("Once upon a time", max_new_tokens=50)[0]["generated_text"])
+{code}
 ```
 
 Run that in this folder. Before you publish the model, state its licence and its training text here.
 """
+TEXT_CODE = """\
+from transformers import pipeline
+
+print(pipeline("text-generation", model=".")("Once upon a time", max_new_tokens=50)[0]["generated_text"])"""
+IMAGE_CODE = """\
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+processor, model = AutoProcessor.from_pretrained("."), AutoModelForImageTextToText.from_pretrained(".")
+inputs = processor(images=[Image.open("picture.png")], text="<|image|>", return_tensors="pt").to(model.dtype)
+print(processor.decode(model.generate(**inputs, max_new_tokens=50)[0], skip_special_tokens=True))"""
 
 
 def model_card(stored: StoredModel, fields: dict[str, Any]) -> str:
@@ -53,7 +62,8 @@ def model_card(stored: StoredModel, fields: dict[str, Any]) -> str:
         facts["Schedule"] = "finished" if at.finished else "not finished"
         facts["Validation loss"] = at.val_loss and f"{at.val_loss:.4f} nats a token"
     rows = "\n".join(f"| {name} | {value} |" for name, value in facts.items() if value)
-    return TEMPLATE.format(title=fields["architectures"][0], origin=origin, rows=rows)
+    task, code = ("image-text-to-text", IMAGE_CODE) if model.vision else ("text-generation", TEXT_CODE)
+    return TEMPLATE.format(title=fields["architectures"][0], origin=origin, rows=rows, task=task, code=code)
 
 
 def _label(name: str) -> str:

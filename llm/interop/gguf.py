@@ -52,6 +52,7 @@ def export_gguf(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     writer.add_file_type(_TYPES[dtype][1])
     _add_settings(writer, stored, config)
     add_tokenizer(writer, stored.tokenizer, stored.stop_ids)
+    writer.add_chat_template([{"name": name, "template": text} for name, text in stored.chat_templates.items()])
     # The header lists every tensor, so a first pass takes their shapes without reading them.
     for name, tensor in _tensors(stored, config, dtype, read=False):
         writer.add_tensor_info(name, tensor.shape, None, tensor.nbytes, raw_dtype=_TYPES[tensor.dtype][0])

@@ -1,18 +1,16 @@
 """Export to a transformers folder, one file of weights at a time."""
 
 from collections.abc import Iterator
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers.processors import TemplateProcessing
 
 from llm.checkpoint.tensors import save_tensors
-from llm.data.tokenizer import Tokenizer
 from llm.files import new_folder, write_json
 from llm.interop.card import model_card
 from llm.interop.names import Naming
+from llm.interop.prompts import save_tokenizer
 from llm.interop.settings import hf_config
 from llm.interop.stored import CONFIG, GENERATION, INDEX, WEIGHTS_FILE, StoredModel
 from llm.interop.vision import processor_files, with_vision
@@ -28,26 +26,17 @@ def export_hf(stored: StoredModel, out: Path, dtype: torch.dtype, file_bytes: in
     fields = hf_config(stored.config, stored.context_length) | ids | {"dtype": str(dtype).removeprefix("torch.")}
     text_fields, vision = fields, stored.config.vision
     fields = with_vision(fields, vision, tokenizer) if vision else fields
-    spare_ids = list(range(tokenizer.vocab_size, stored.config.vocab_size))  # rows that no text decodes from
+    generation = stored.generation_defaults | ids
+    if spare_ids := range(tokenizer.vocab_size, stored.config.vocab_size):  # rows that no text decodes from
+        generation["suppress_tokens"] = sorted({*spare_ids, *(generation.get("suppress_tokens") or ())})
     with new_folder(out, last=CONFIG) as folder:
         _write_weights(stored, Naming(fields["model_type"], stored.config), folder, dtype, file_bytes)
-        (_as_in_shards(tokenizer) if stored.checkpoint else tokenizer).save(folder)
+        save_tokenizer(tokenizer, stored.chat_templates, folder)
         (folder / "README.md").write_text(model_card(stored, text_fields | fields), encoding="utf-8")
-        write_json(folder / GENERATION, ids | ({"suppress_tokens": spare_ids} if spare_ids else {}))
+        write_json(folder / GENERATION, generation)
         for name, settings in processor_files(vision).items() if vision else ():
             write_json(folder / name, settings)
         write_json(folder / CONFIG, fields)
-
-
-def _as_in_shards(tokenizer: Tokenizer) -> Tokenizer:
-    """One that opens a text as training did, whatever its makers put around it."""
-    if tokenizer.backend.encode("").ids == tokenizer.opening:
-        return tokenizer
-    tokenizer = deepcopy(tokenizer)
-    bos = [{"id": "bos", "ids": [i], "tokens": [tokenizer.backend.id_to_token(i)]} for i in tokenizer.opening]
-    lead = "bos " * len(bos)
-    tokenizer.backend.post_processor = TemplateProcessing(f"{lead}$A", f"{lead}$A {lead}$B", bos)
-    return tokenizer
 
 
 def _write_weights(stored: StoredModel, naming: Naming, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from llm.errors import UserError
 from llm.files import new_folder
+from llm.interop.prompts import save_tokenizer
 from llm.interop.stored import StoredModel
 from llm.kernels.experts import Routing, Shared, run_experts, scored_rows, sum_choices
 from llm.model.decoder import Decoder, Kernels
@@ -23,7 +24,7 @@ def export_onnx(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     if stored.config.vision:
         raise UserError("An ONNX export cannot hold model.vision. Export with --format hf.")
     with new_folder(out, last=MODEL_FILE) as folder:
-        stored.tokenizer.save(folder)
+        save_tokenizer(stored.tokenizer, stored.chat_templates, folder)
         model = _trace(stored)
         for weight in model.graph.initializers.values():
             if weight.const_value is None:

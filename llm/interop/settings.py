@@ -155,7 +155,9 @@ def _read(outer: dict[str, Any], processors: tuple[dict[str, Any], ...]) -> tupl
     for key, built in _layer_fields(config).items() if model_type != "llama" else ():
         if isinstance(built, list) and (given := fields.get(key)) and given[: config.num_layers] != built:
             raise UserError(f"its {key} is {given}, which this model cannot express. The nearest is {built}.")
-    return config, int(fields["max_position_embeddings"])
+    if (context_length := int(fields["max_position_embeddings"])) < 1:
+        raise UserError(f"its max_position_embeddings is {context_length}, and must be positive.")
+    return config, context_length
 
 
 def _read_rope(rope: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:

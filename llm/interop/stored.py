@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 from llm.checkpoint.manifest import WEIGHTS, Checkpoint, list_checkpoints
 from llm.config.schema import ModelConfig
-from llm.data.tokenizer import Tokenizer
+from llm.data.tokenizer import CONFIG_FILE, Tokenizer
 from llm.errors import Damaged, UserError
 from llm.files import is_hub_name, user_path
+from llm.interop.prompts import CHAT_TEMPLATE, DEFAULT, NAMED_TEMPLATES, as_in_shards
 from llm.interop.settings import read_hf_config
-from llm.interop.vision import IMAGE_PROCESSOR, PROCESSOR
+from llm.interop.vision import IMAGE_PROCESSOR, PROCESSOR, check_patch_token
 from llm.prep.download import TOKENIZER_FILES, download
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_SMALL_FILES = [CONFIG, GENERATION, INDEX, PROCESSOR, IMAGE_PROCESSOR, *TOKENIZER_FILES]
+_SMALL_FILES = [CONFIG, GENERATION, INDEX, PROCESSOR, IMAGE_PROCESSOR, "*chat_template*", *TOKENIZER_FILES]
 
 
 def open_model(name: str | os.PathLike[str]) -> StoredModel:
@@ -58,6 +59,15 @@ class StoredModel(ABC):
     def stop_ids(self) -> list[int]:
         """The tokens that end a generation."""
         return [self.tokenizer.eos_id]
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. Like the next, they are only handed on to exports."""
+        return {}
+
+    @property
+    def generation_defaults(self) -> dict[str, Any]:
+        return {}
 
     def read(self, name: str, like: Tensor) -> Tensor:
         """A whole tensor, into `like`."""
@@ -88,7 +98,7 @@ class CheckpointModel(StoredModel):
         self.context_length = max(checkpoint.config.data.seq_len, stretched)
 
     def _load_tokenizer(self) -> Tokenizer:
-        return self.checkpoint.tokenizer()
+        return as_in_shards(self.checkpoint.tokenizer())
 
     def _open_weights(self) -> Reader:
         from llm.checkpoint.tensors import TensorReader
@@ -108,8 +118,29 @@ class TransformersModel(StoredModel):
 
     @property
     def stop_ids(self) -> list[int]:
-        ids = self.read_json(GENERATION).get("eos_token_id", self.fields.get("eos_token_id"))
-        return [ids] if isinstance(ids, int) else ids or super().stop_ids
+        ids = self.generation_defaults.get("eos_token_id", self.fields.get("eos_token_id"))
+        ids = ids if isinstance(ids, list) else [] if ids is None else [ids]
+        if not all(isinstance(index, int) for index in ids):
+            raise UserError(f"{self.name} has eos_token_id {ids}. Make it an id or a list of ids.")
+        return ids or super().stop_ids
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """Files of their own come before the older places, as in transformers."""
+        files = {path.stem: path for path in sorted(self.folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))}
+        files[DEFAULT] = self.folder / CHAT_TEMPLATE
+        older = (self.read_json(name).get("chat_template") for name in ("chat_template.json", CONFIG_FILE))
+        given = next(filter(None, older), [])
+        try:
+            if own := {name: path.read_text("utf-8") for name, path in files.items() if path.is_file()}:
+                return own
+            return {DEFAULT: given} if isinstance(given, str) else {each["name"]: each["template"] for each in given}
+        except (ValueError, TypeError, KeyError) as error:
+            raise Damaged(f"The chat template of {self.name} cannot be read: {error!r}") from None
+
+    @property
+    def generation_defaults(self) -> dict[str, Any]:
+        return self.read_json(GENERATION)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -134,6 +165,8 @@ class TransformersModel(StoredModel):
                 f"{self.name} has a tokenizer of {tokenizer.vocab_size:,} ids, but embeds only "
                 f"{self.config.vocab_size:,}. Resize its embeddings in transformers."
             )
+        if self.config.vision:
+            check_patch_token(self.fields, tokenizer, self.name)
         return tokenizer
 
     def _open_weights(self) -> Reader:

@@ -43,6 +43,7 @@ _DEFAULTS: dict[str, Any] = {
     "projector_output_dim": 4096,
     "vision_output_dim": 7680,
 }
+_DEFAULT_PATCH_ID = 200092
 _FIXED = {"num_channels": 3, "pixel_shuffle_ratio": 0.5, "projector_dropout": 0.0, "attention_dropout": 0.0}
 _PIXELS = {
     "do_resize": True,
@@ -105,6 +106,16 @@ def read_vision(fields: dict[str, Any], processor: dict[str, Any], image_process
             if given.get(key, value) != value:
                 raise UserError(f"its {part} has {key} {given[key]}, and this model can express only {value}.")
     return vision
+
+
+def check_patch_token(fields: dict[str, Any], tokenizer: Tokenizer, source: str) -> None:
+    """transformers puts an image's vectors at the id that `config.json` names, and we at the tokenizer's."""
+    given = fields.get("image_token_id", fields.get("image_token_index", _DEFAULT_PATCH_ID))
+    if (patch := tokenizer.backend.token_to_id("<|patch|>")) not in (None, given):
+        raise UserError(
+            f"{source} has image_token_index {given}, but its tokenizer's <|patch|> is {patch}. "
+            "Correct its config.json, or save the model's own tokenizer into that folder."
+        )
 
 
 def _tower_fields(vision: VisionConfig) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from llm.infer.evaluate import Job
 from llm.infer.language_model import LanguageModel
 from llm.infer.likelihood import batch_tokens
 from llm.infer.tasks import Tasks
+from llm.interop.prompts import as_in_shards
 from llm.model.decoder import Decoder
 from llm.parallel.device import describe_device
 from llm.parallel.world import World
@@ -120,7 +121,7 @@ def _whole_model(run: Run) -> LanguageModel:
             whole[tuple(slice(at, at + size) for at, size in zip(offset, box.shape, strict=True))].copy_(box.detach())
         weights[name] = world.sum(whole)
     model.load_state_dict(weights, assign=True)
-    return LanguageModel(model, run.data.tokenizer)
+    return LanguageModel(model, as_in_shards(run.data.tokenizer))
 
 
 def _from_main(world: World, value: Any) -> Any:
