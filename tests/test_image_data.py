@@ -69,13 +69,16 @@ def test_interleaved_documents_keep_their_order(make, tokenizer, tmp_path):
     records = [
         {"texts": ["one", None, "two", None], "images": [None, "pictures/0.png", None, "pictures\\1.png"]},
         {"text": "one<image>two<|image|>", "images": ["pictures/0.png", str(tmp_path / "pictures/1.png")]},
+        {"text": "one<image>two<image>", "image": ["pictures/0.png", "pictures/1.png"]},
         {"text": "one", "image": None},
+        {"text": "two", "images": "pictures/2.png"},
     ]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
     shards, marker = make(tmp_path / "a.jsonl"), images.markers(tokenizer).image
     one, two = tokenizer.encode("one"), tokenizer.encode("two")
-    assert [ids.tolist()[1:-1] for ids in shards.train.documents()] == [[*one, marker, *two, marker]] * 2 + [one]
-    assert files_of(shards.train) == [picture(0), picture(1)] * 2
+    expected = [[*one, marker, *two, marker]] * 3 + [one, [marker, *two]]
+    assert [ids.tolist()[1:-1] for ids in shards.train.documents()] == expected
+    assert files_of(shards.train) == [picture(0), picture(1)] * 3 + [picture(2)]
 
 
 def test_an_image_stays_on_one_side_and_only_equal_captions_are_duplicates(make, tmp_path):

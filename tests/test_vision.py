@@ -18,21 +18,26 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+import llm
 from llm.config.load import load_config
 from llm.config.schema import VisionConfig
-from llm.data.images import image_ids, image_size, markers, num_tiles, open_image, tile_grid, tiles
+from llm.data.images import image_ids, markers, open_image, tile_grid, tiles
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.files import write_json
+from llm.interop.hf import export_hf
 from llm.interop.names import Naming
 from llm.interop.settings import hf_config
+from llm.interop.stored import open_model
 from llm.interop.vision import processor_files, read_vision, with_vision
 from llm.model.init import initialize
 from llm.model.roles import layer_of, role_of
 from llm.model.vision import Vision, normalize
 from llm.plan.counts import encoder_params, total_params, vision_flops_per_tile, vision_params
 from llm.plan.shapes import resolve_model
-from tests.support import resolved
+from llm.train.loop import train
+from tests.support import CPU, resolved
+from tests.test_export import run_python_of
 
 TOWER = {"dim": 24, "num_layers": 2, "num_heads": 2, "adapter_dim": 40, "tile_size": 18, "patch_size": 3}
 TOWER |= {"max_tiles": 6, "rope_theta": 50.0}
@@ -183,7 +188,7 @@ def test_tiles_hold_the_resized_image_and_its_thumbnail(size, grid, filled):
 def test_an_image_has_a_patch_token_for_each_vector(tokenizer, height, width):
     grid = tile_grid((height, width), VISION)
     ids, count = image_ids(grid, VISION, tokenizer), len(tiles(noise(height, width), VISION))
-    assert count == num_tiles(grid) <= VISION.max_tiles + 1
+    assert count <= VISION.max_tiles + 1
     assert ids.count(markers(tokenizer).patch) == 9 * count and len(ids) == 10 * count + 2
 
 
@@ -197,13 +202,30 @@ def test_the_tokens_of_a_grid(tokenizer):
         image_ids((1, 1), VISION, Tokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})), "a"))
 
 
-@pytest.mark.peer
-def test_the_exported_processor_yields_our_tokens_and_pixels(tokenizer, tmp_path):
-    """It needs torchvision. Only its Python is used, so any build serves: the two operators are never called."""
+@pytest.fixture
+def torchvision():
+    """Only its Python is used, so any build serves: the two operators are never called."""
     if "torchvision" not in sys.modules and torch.__version__.endswith("+cpu"):
         for name in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+            if not hasattr(torch.ops.torchvision, name):
+                torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou) -> Tensor")
     pytest.importorskip("torchvision")
+
+
+@pytest.mark.peer
+def test_the_model_card_captions_a_picture_as_we_do(torchvision, run, tmp_path, monkeypatch, capsys):
+    train(run({"model.vision": TOWER, "train.steps": 1, "log.sample_tokens": 0}), CPU)
+    export_hf(open_model(tmp_path / "run"), tmp_path / "hf", torch.float32)
+    monkeypatch.chdir(tmp_path / "hf")
+    noise(30, 50).save("picture.png")
+    expected = llm.load(".", "fp32", "cpu").generate("", images=["picture.png"], temperature=0, max_tokens=50)
+    capsys.readouterr()
+    run_python_of(tmp_path / "hf" / "README.md")
+    assert expected and capsys.readouterr().out == expected + "\n"
+
+
+@pytest.mark.peer
+def test_the_exported_processor_yields_our_tokens_and_pixels(torchvision, tokenizer, tmp_path):
     from transformers import AutoProcessor
 
     tokenizer.save(tmp_path)
@@ -267,26 +289,24 @@ def test_a_picture_is_turned_upright(kind):
         exif[ExifTags.Base.Orientation] = orientation
         data = encoded(noise(5, 9), kind, exif=exif)
         shown = np.asarray(open_image(data, "picture"))
-        assert shown.shape[:2] == image_size(data, "picture") == ((9, 5) if 5 <= orientation <= 8 else (5, 9))
+        assert shown.shape[:2] == ((9, 5) if 5 <= orientation <= 8 else (5, 9))
         assert np.array_equal(shown, ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "BMP"])
-def test_a_cut_off_picture_has_a_size_but_does_not_open(kind):
+def test_a_cut_off_picture_does_not_open(kind):
     data = encoded(noise(60, 70), kind)
-    assert image_size(data[:-500], "a/b") == (60, 70)
     with pytest.raises(UserError, match="a/b is corrupt or cut off"):
         open_image(data[:-500], "a/b")
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("read", [open_image, image_size])
 @pytest.mark.parametrize(
     ("data", "problem"),
     [(b"", "is corrupt"), (b"<html>", "is corrupt"), (encoded(noise(4, 4), "EPS"), "is corrupt, or is none of")]
     + [(b"P5 %d 9000 255 " % width, "has more than 80,000,000 pixels") for width in (9000, 12000, 90000)],
     ids=["empty", "text", "postscript", "large", "larger", "huge"],
 )
-def test_what_is_no_picture_or_too_large_is_named(read, data, problem):
+def test_what_is_no_picture_or_too_large_is_named(data, problem):
     with pytest.raises(UserError, match=f"a/b {problem}"):
-        read(data, "a/b")
+        open_image(data, "a/b")

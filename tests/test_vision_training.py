@@ -35,6 +35,7 @@ from tests.support import (
     whole,
     write_captions,
 )
+from tests.test_import import edit_config
 
 MODEL = VISION | {"model.num_layers": 2, "model.num_experts": 4, "train.batch_size": 2, "train.micro_batch_size": 1}
 FROZEN = {"model.vision.frozen": True, "train.recompute": "full"}
@@ -159,4 +160,12 @@ def test_an_export_gives_our_logits_and_opens_again(mixed, tmp_path):
         with pytest.raises(UserError, match=message):
             lm.generate("<image>", images=paths)
     (tmp_path / "next.yaml").write_text(f"out: {tmp_path / 'next'}\ninit_from: {tmp_path / 'hf'}\ndata: {{path: x}}")
-    assert load_run(str(tmp_path / "next.yaml"), ["model.vision.frozen=true"]).model.vision.frozen
+    vision = load_run(
+        str(tmp_path / "next.yaml"), ["model.vision.frozen=true", "model.vision.max_tiles=1"]
+    ).model.vision
+    assert (vision.frozen, vision.max_tiles) == (True, 1)
+    with pytest.raises(UserError, match=r"has model\.vision\.dim=24, not 48\. "):
+        load_run(str(tmp_path / "next.yaml"), ["model.vision.dim=48"])
+    edit_config(tmp_path / "hf", {"image_token_index": 7})
+    with pytest.raises(UserError, match="image_token_index 7"):
+        llm.load(tmp_path / "hf")

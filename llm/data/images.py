@@ -55,15 +55,15 @@ def markers(tokenizer: Tokenizer) -> Markers:
     return Markers(*(special[name] for name in names))
 
 
-def image_size(data: bytes, name: str) -> tuple[int, int]:
-    """The size that `open_image` gives, from the header alone. Damage further on goes unnoticed."""
-    with _opened(data, name) as (image, orientation):
-        return (image.width, image.height) if orientation >= 5 else (image.height, image.width)
-
-
 def open_image(data: bytes, name: str) -> Image.Image:
     """As a viewer shows it: upright, in RGB and on white. Of an animation, the first frame."""
-    with _opened(data, name) as (image, orientation):
+    Image.init()
+    with _naming_failures(name):
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image: Image.Image = Image.open(io.BytesIO(data), formats=[kind for kind in FORMATS if kind in Image.OPEN])
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        orientation = _orientation(image)
         image.load()
         image = _in_rgb(image)
         return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
@@ -76,11 +76,6 @@ def tile_grid(size: tuple[int, int], vision: VisionConfig) -> tuple[int, int]:
     best = scales[scales >= 1].min() if scales.max() >= 1 else scales.max()
     rows, columns = grids[(scales == best).argmax()].tolist()
     return rows, columns
-
-
-def num_tiles(grid: tuple[int, int]) -> int:
-    """With the thumbnail."""
-    return math.prod(grid) + (grid != (1, 1))
 
 
 def tiles(image: Image.Image, vision: VisionConfig) -> np.ndarray:
@@ -111,15 +106,9 @@ def image_ids(grid: tuple[int, int], vision: VisionConfig, tokenizer: Tokenizer)
 
 
 @contextmanager
-def _opened(data: bytes, name: str) -> Iterator[tuple[Image.Image, int]]:
-    """The image, not yet decoded, and its EXIF orientation. A failure, also in the body, names the image."""
-    Image.init()
+def _naming_failures(name: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(data), formats=[kind for kind in FORMATS if kind in Image.OPEN])
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        yield image, _orientation(image)
+        yield
     except Image.DecompressionBombError:
         raise UserError(f"{name} has more than {MAX_PIXELS:,} pixels. Shrink it or leave it out.") from None
     except UnidentifiedImageError:

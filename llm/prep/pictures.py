@@ -54,8 +54,8 @@ def record_parts(record: Mapping[str, Any], text: str, file: File | None, wanted
             raise UserError("`images` and `texts` must be lists of one length, with null where the other has a part")
         pairs = zip((image and wanted and _picture(image, file) for image in given), texts, strict=True)
         return [part for pair in pairs for part in pair if part]
-    given = [record["image"]] if record.get("image") else given if isinstance(given, list) else []
-    pictures = [_picture(image, file) for image in given if image]
+    given = record.get("image") or given
+    pictures = [_picture(image, file) for image in (given if isinstance(given, list) else [given]) if image]
     return interleave(text, pictures) if pictures else None
 
 

@@ -27,7 +27,7 @@ def load_run(source: str, overrides: Sequence[str] = (), defaults: Mapping[str, 
     model = saved[-1].run_config.model if saved else open_model(config.init_from or "").config
     wanted = build_config(merge(flatten(model.to_dict(), "model."), given)).model
     _check_same_model(wanted, model, f"out={config.out}" if saved else f"init_from={config.init_from}")
-    return config.model_copy(update={"model": _frozen_as(wanted, model)})
+    return config.model_copy(update={"model": _with_choices(wanted, model)})
 
 
 def initial_model(config: RunConfig, data: Mixture) -> StoredModel | None:
@@ -49,12 +49,9 @@ def initial_model(config: RunConfig, data: Mixture) -> StoredModel | None:
 
 def pinned(config: RunConfig, data: Mixture) -> RunConfig:
     """It names the checkpoint that a run folder stands for now, because that run may go on."""
-    stored = initial_model(config, data)
-    return (
-        config.model_copy(update={"init_from": stored.name, "model": _frozen_as(config.model, stored.config)})
-        if stored
-        else config
-    )
+    if not (stored := initial_model(config, data)):
+        return config
+    return config.model_copy(update={"init_from": stored.name, "model": _with_choices(config.model, stored.config)})
 
 
 def stands_for(given: str | None, saved: str | None) -> bool:
@@ -62,22 +59,30 @@ def stands_for(given: str | None, saved: str | None) -> bool:
     return bool(given and saved and Path(saved) in (Path(given), Path(given, FOLDER, Path(saved).name)))
 
 
-def _frozen_as(wanted: ModelConfig, model: ModelConfig) -> ModelConfig:
-    """Whether the image encoder learns is for the run to say."""
+def _with_choices(wanted: ModelConfig, model: ModelConfig) -> ModelConfig:
+    """Whether the image encoder learns, and into how many tiles an image is cut, is for the run to say."""
     if not (wanted.vision and model.vision):
         return model
-    return model.model_copy(update={"vision": model.vision.model_copy(update={"frozen": wanted.vision.frozen})})
+    choices = {name: getattr(wanted.vision, name) for name in ("frozen", "max_tiles")}
+    return model.model_copy(update={"vision": model.vision.model_copy(update=choices)})
 
 
 def _check_same_model(wanted: ModelConfig, model: ModelConfig, holder: str) -> None:
     """A setting that has no effect, such as `top_k` without experts, may differ."""
-    model = _frozen_as(wanted, model)
+    model = _with_choices(wanted, model)
     ours, theirs = wanted.to_dict(), model.to_dict()
-    conflicts = [
-        f"model.{name}={theirs[name]}, not {ours[name]}"
+    names = [
+        name
         for name, value in wanted
         if value not in (AUTO, getattr(model, name))
         and (name == "vision" or hf_config(model.model_copy(update={name: value}), 1) != hf_config(model, 1))
     ]
+    conflicts = [text for name in names for text in _differences(f"model.{name}", theirs[name], ours[name])]
     if conflicts:
         raise UserError(f"{holder} has {'; '.join(conflicts)}. Remove those settings: init_from supplies model.*.")
+
+
+def _differences(key: str, theirs: Any, ours: Any) -> list[str]:
+    if isinstance(theirs, dict) and isinstance(ours, dict):
+        return [text for name in ours for text in _differences(f"{key}.{name}", theirs[name], ours[name])]
+    return [] if ours == theirs else [f"{key}={theirs}, not {ours}"]
