@@ -158,7 +158,7 @@ def test_gguf_refuses_a_tokenizer_that_llama_cpp_would_change(tokenizer, tmp_pat
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("text", "warnings"), [("किताब", 1), ("Žluťoučký 河", 0)])
+@pytest.mark.parametrize(("text", "warnings"), [("\u0915\u093f", 1), ("Žluťoučký 河", 0)])
 def test_gguf_warns_of_tokens_that_llama_cpp_would_divide(text, warnings, tmp_path, monkeypatch):
     said = []
     monkeypatch.setattr(gguf_vocab.log, "warning", lambda *message: said.append(message))

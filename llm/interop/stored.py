@@ -130,7 +130,7 @@ class TransformersModel(StoredModel):
         files = {path.stem: path for path in sorted(self.folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))}
         files[DEFAULT] = self.folder / CHAT_TEMPLATE
         older = (self.read_json(name).get("chat_template") for name in ("chat_template.json", CONFIG_FILE))
-        given = next(filter(None, older), [])
+        given: Any = next(filter(None, older), [])
         try:
             if own := {name: path.read_text("utf-8") for name, path in files.items() if path.is_file()}:
                 return own
