@@ -1,5 +1,7 @@
 """The `llm` program: its verbs, its log, and how it ends on a mistake."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -47,6 +49,9 @@ class _Stderr(logging.Handler):
 
 
 def main() -> None:
+    # Full collections while importing and leaving take a third of a short command. Young cycles go as soon as ever.
+    gc.set_threshold(700, 10, 100)
+    atexit.register(gc.freeze)
     log = logging.getLogger("llm")
     log.handlers, log.propagate = [_Stderr()], False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

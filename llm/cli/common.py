@@ -10,7 +10,9 @@ import typer
 from llm.errors import UserError
 
 Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs, URLs, or hf:NAME.")]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, or one of its checkpoints.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, or a transformers folder or Hub name.")
+]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
 TextField = Annotated[str, typer.Option(help="The field or column of each record that holds its text.")]
 SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Pass over broken records instead of stopping.")]

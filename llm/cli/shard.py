@@ -35,9 +35,6 @@ def command(
     """Tokenize a corpus into training and validation shards. Under torchrun or srun, the ranks share the work."""
     from rich.console import Console
 
-    from llm.checkpoint.manifest import list_checkpoints
-    from llm.data.tokenizer import FOLDER
-    from llm.files import MANIFEST, user_path
     from llm.prep.encode import find_tokenizer
     from llm.prep.shard import write_shards
     from llm.prep.sources import Corpus
@@ -48,9 +45,7 @@ def command(
     if id_bytes not in (None, 2, 4):
         raise UserError("--id-bytes must be 2 or 4.")
     _check_val_glob(inputs)
-    folder = user_path(tokenizer)
-    folder = (list_checkpoints(folder) or [folder])[-1] / FOLDER
-    loaded = find_tokenizer(str(folder) if (folder.parent / MANIFEST).is_file() else tokenizer)
+    loaded = find_tokenizer(_tokenizer_of(tokenizer))
     vocabulary = Vocabulary(loaded.vocab_size, (*loaded.opening, loaded.eos_id), id_bytes)
     corpus, *own = (Corpus.find(names, text_field, separator, vocabulary, images) for names in (inputs, val) if names)
     sources = [source for either in (corpus, *own) for source in either.sources]
@@ -67,6 +62,19 @@ def command(
         )
     if rank in (None, "0"):
         show(describe_shards(shards), as_json)
+
+
+def _tokenizer_of(name: str) -> str:
+    """A run, a checkpoint or a set of shards stands for the tokenizer in it."""
+    from llm.data.tokenizer import FOLDER, MODEL_FILE
+    from llm.files import MANIFEST, user_path
+
+    if ((folder := user_path(name)) / MODEL_FILE).is_file():
+        return name
+    from llm.checkpoint.manifest import list_checkpoints
+
+    folder = (list_checkpoints(folder) or [folder])[-1]
+    return str(folder / FOLDER) if (folder / MANIFEST).is_file() else name
 
 
 def _own_split(corpus: Corpus, given: Corpus | None, fraction: float | None) -> tuple[Corpus, Corpus | float]:

@@ -29,6 +29,8 @@ class Tokenizer:
         self.backend = backend
         self._names = {"bos_token": bos, "eos_token": eos, "pad_token": pad}
         self.eos_id: int = backend.token_to_id(eos)
+        if self.eos_id is None:
+            raise Damaged(f"the EOS token {eos} is not in the vocabulary")
         self.bos_id: int | None = backend.token_to_id(bos) if bos else None
         self.pad_id: int | None = backend.token_to_id(pad) if pad and pad not in (bos, eos) else None
         self.vocab_size: int = max(backend.get_vocab().values()) + 1

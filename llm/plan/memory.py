@@ -6,11 +6,12 @@ from typing import NamedTuple
 from llm.config.layout import Grid, micro_batch_size, stage_layers
 from llm.config.schema import RunConfig
 from llm.plan import activations
-from llm.plan.counts import embedding_params, kinds_of_layer, layer_params, vision_params
+from llm.plan.counts import embedding_params, kinds_of_layer, layer_params, total_params, vision_params
 from llm.plan.hardware import Device
 
 GIB = 2**30
 USABLE = 0.85  # the rest goes to the runtime, to fragmentation and to what the formulas miss
+BUCKET_ELEMENTS = 200_000_000
 STACK_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 27}  # a rank orthogonalises about this much at once
 
 
@@ -38,6 +39,12 @@ class Working(NamedTuple):
 def loss_chunk_tokens(vocab_size: int, on_gpu: bool) -> int:
     """Tokens whose logits exist at once: enough to fill a GPU, or few enough to stay in a CPU's cache."""
     return max(4096, 2 ** (28 - (vocab_size - 1).bit_length())) if on_gpu else 1024
+
+
+def zero_bucket_elements(config: RunConfig, num_ranks: int) -> int:
+    """Stages 1 and 2 reduce a bucket owner by owner, and only the last of those overlaps the backward pass."""
+    parts = config.model.num_layers if config.parallel.engine == "zero3" else 2 * num_ranks
+    return max(1, min(BUCKET_ELEMENTS, total_params(config.model) // parts))
 
 
 def estimate_memory(config: RunConfig, device: Device, num_ranks: int) -> Memory:
@@ -101,18 +108,20 @@ class _Rank:
     def _working(self) -> Working:
         engine, size, held, largest, outer = self.config.parallel.engine, self.size, self.held, self.largest, self.outer
         unmoved = 4 * self.owned * self.config.parallel.offload  # DeepSpeed sums its part of the gradients on the GPU
+        buckets = 2 * zero_bucket_elements(self.config, self.grid.data)  # one fills while the other is reduced
         if engine == "zero1":
-            summed = 4 * held * (self.count > 1)
-            return Working(size * held + unmoved, summed, summed + (size + 4) * largest, 4 * held)
+            summed = 4 * held * (self.count > 1) + 4 * buckets
+            return Working(size * held + unmoved, summed, summed + (size + 4) * largest, 4 * held + 4 * buckets)
         if engine == "zero2":
-            return Working(size * held + unmoved, block=(size + 4) * largest, end=(size + 4) * outer)
+            extra = (size * buckets + (size + 4) * part for part in (0, largest, outer))
+            return Working(size * held + unmoved, *extra)
         if self.alone:
             return Working(size * held * (size < 4), end=size * self.head * (self.count > 1))
         if self.grid.pipeline > 1:  # all stays gathered, and the gradients are reduced once
             whole = (size + 4) * held
             return Working(0, whole, whole + size * largest, 4 * held + 4 * max(largest, outer) - 4 * self.owned)
         # A block computes and has its gradients, while the next one is gathered and the one before reduced.
-        lasting = (size * self.owned + 8 * largest) * (engine == "zero3")  # its own part, and two buckets
+        lasting = (size * self.owned + 4 * buckets) * (engine == "zero3")
         return Working(lasting, size * (outer + largest), size * outer + (3 * size + 4) * largest, (size + 4) * outer)
 
     def _activations(self) -> tuple[float, float]:
