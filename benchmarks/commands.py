@@ -1,4 +1,4 @@
-"""The seconds that every command takes, from a shell and inside a running Python, at two sizes a factor of ten apart."""
+"""The seconds that every command takes, from a shell and inside a running Python, at sizes a factor of ten apart."""
 
 import argparse
 import contextlib

@@ -115,7 +115,8 @@ def test_the_commands_work(page, workplace, tmp_path, monkeypatch):
 def test_links_and_scripts_exist(page):
     text = page.read_text("utf-8")
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        assert (target := page.parent / name if name else page).exists(), name
+        target = page.parent / name if name else page
+        assert target.exists(), name
         titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
     for module in re.findall(r"python -m ([\w.]+)", text):
