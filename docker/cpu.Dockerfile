@@ -11,5 +11,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN --mount=type=bind,target=/source sh /source/docker/install.sh /source /opt/llm "$TORCH_INDEX"
 
 ENV PATH=/opt/llm/bin:$PATH
+# Seconds that torchrun leaves for the last save.
+ENV TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280
 WORKDIR /workspace
 CMD ["llm", "--help"]

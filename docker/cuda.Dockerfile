@@ -1,5 +1,5 @@
 # docker build -f docker/cuda.Dockerfile -t llm-cuda .
-# Run it with --gpus all --ipc host. torch's wheels bring CUDA and NCCL; the host brings the driver.
+# Run it with the options in docs/parallelism.md. torch's wheels bring CUDA and NCCL; the host brings the driver.
 FROM python:3.11-slim-bookworm
 
 # torch.compile needs a compiler, and NCCL these libraries to use InfiniBand.
@@ -12,5 +12,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cu130
 RUN --mount=type=bind,target=/source sh /source/docker/install.sh /source /opt/llm "$TORCH_INDEX"
 
 ENV PATH=/opt/llm/bin:$PATH NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Seconds that torchrun leaves for the last save.
+ENV TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280
 WORKDIR /workspace
 CMD ["llm", "--help"]

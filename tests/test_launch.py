@@ -18,6 +18,7 @@ import torch
 from llm.config.load import to_yaml
 from llm.train.loop import train
 from llm.train.records import read_lines
+from llm.train.signals import Signals
 from tests.support import (
     CPU,
     ROOT,
@@ -164,14 +165,58 @@ def test_a_signal_saves_and_ends_one_process(config, number):
 )
 def test_a_signal_makes_all_ranks_save_the_same_step(config, target, number, more):
     run, log = config.with_name("run"), config.with_name("log")
-    with started([ROOT / "launch/torchrun.sh", config, *LONG, *more], log, RANKS="2") as launcher:
-        wait_for(lambda: steps_done(run) > 1)
+    with started(["nohup", ROOT / "launch/torchrun.sh", config, *LONG, *more], log, RANKS="2") as launcher:
+        wait_for(lambda: steps_done(run) > 0)
+        launcher.send_signal(signal.SIGHUP)  # a closed terminal, which must change nothing
+        before = steps_done(run)
+        wait_for(lambda: steps_done(run) > before)
         workers = launcher.children()
         (launcher if target == "launcher" else workers[-1]).send_signal(number)
         launcher.wait(60)
         wait_for(lambda: all(not worker.is_running() or worker.status() == "zombie" for worker in workers))
     assert saved_steps(run)[-1] == steps_done(run) == events(run, "stop")[0].step
     assert run_llm("inspect", run, "--verify").returncode == 0
+
+
+def test_a_launcher_that_died_during_the_start_up_is_noticed(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+    assert Signals().number == 0
+    monkeypatch.setattr(os, "getppid", lambda: -1)
+    assert Signals().number == signal.SIGTERM
+
+
+SIGNALLED = "trap 'kill -KILL $!; echo \"$LAST_WORDS\" >&2; exit 1' USR2; sleep 60 & echo $$ >pid; wait"
+RUNNING, SAVED = "JobState=RUNNING PreemptTime=None", "Saved run/checkpoints/step-000009"
+
+
+@pytest.mark.parametrize(
+    ("srun", "state", "last_words", "status", "calls"),
+    [
+        ("exit 0", RUNNING, "", 0, []),
+        ("exit 3", RUNNING, "", 3, []),
+        ("exit 1", "JobState=RUNNING PreemptTime=2027-01-01T00:00:00", "", 0, ["requeue 7_2"]),
+        (SIGNALLED, RUNNING, SAVED, 0, ["--signal USR1 7_2", "requeue 7_2"]),
+        (SIGNALLED, RUNNING, "", 2, ["--signal USR1 7_2"]),
+        (SIGNALLED, "JobState=COMPLETING PreemptTime=None", SAVED, 1, ["--signal USR1 7_2"]),
+    ],
+    ids=["finished", "failed", "preempted", "out of time", "no progress", "cancelled while saving"],
+)
+def test_when_a_slurm_job_requeues_itself(tmp_path, monkeypatch, srun, state, last_words, status, calls):
+    """Slurm needs daemons, so its commands have stand-ins here. The job is the task whose id is also its array's."""
+    monkeypatch.chdir(tmp_path)
+    scontrol = f'if [ "$1" = show ]; then echo {state}; else echo "$@" >>calls; fi'
+    for name, body in {"srun": srun, "scontrol": scontrol, "scancel": 'echo "$@" >>calls; kill -USR2 $(<pid)'}.items():
+        Path(name).write_text(f"#!/bin/bash\n{body}\n")
+        Path(name).chmod(0o755)
+    Path("calls").touch()
+    env = {f"SLURM_{key}": "7" for key in ("JOB_ID", "ARRAY_JOB_ID", "JOB_NUM_NODES")} | {"SLURM_ARRAY_TASK_ID": "2"}
+    env |= {"PATH": f"{tmp_path}{os.pathsep}{ENV['PATH']}", "LAST_WORDS": last_words}
+    with started([ROOT / "launch/slurm.sh", "run.yaml"], tmp_path / "log", **env) as job:
+        if srun == SIGNALLED:
+            wait_for(lambda: Path("pid").exists() and Path("pid").read_text())
+            job.send_signal(signal.SIGUSR1)
+        assert job.wait(30) == status
+    assert Path("calls").read_text().splitlines() == calls and last_words in Path("log").read_text()
 
 
 def test_torchrun_restarts_a_run_whose_worker_was_killed(run, tmp_path):

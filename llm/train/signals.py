@@ -8,13 +8,14 @@ from contextlib import ExitStack
 from typing import Any
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+PARENT = os.getppid()  # taken early, because a launcher can be killed during a long start-up
 
 
 class Signals(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._number, self._when, self._listening = 0, 0.0, False
-        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self._launcher = PARENT if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def listen(self) -> None:
         """Until this is called there is nothing to save, and a signal ends the process at once."""

@@ -107,7 +107,8 @@ def _feed(kind: Any, config: RunConfig, run_id: str, lines: Queue[Any]) -> None:
             tracker.log(_flat(*line[:2]), line[2])
         tracker.close()
     except Exception as error:
-        log.warning("%s failed (%s). Training goes on, and metrics.jsonl has every step.", kind.name, error)
+        reason = str(error) or type(error).__name__
+        log.warning("%s failed (%s). Training goes on, and metrics.jsonl has every step.", kind.name, reason)
 
 
 def _flat(metrics: dict[str, Any], details: dict[str, Any]) -> dict[str, Any]:
