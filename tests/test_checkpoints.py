@@ -1,5 +1,6 @@
 """What is kept, what happens when it is damaged, and the mirror."""
 
+import json
 import os
 import random
 import shutil
@@ -10,16 +11,20 @@ from contextlib import suppress
 
 import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
+import llm
 from llm.checkpoint import store
 from llm.checkpoint.manifest import Checkpoint
 from llm.checkpoint.mirror import Mirror, MirrorError
+from llm.cli import export
 from llm.engine.fsdp import FsdpEngine
 from llm.errors import Damaged, UserError
+from llm.prep.bpe import train_bpe
 from llm.train import loop
 from llm.train.loop import train
 from llm.train.records import wind_back
-from tests.support import CPU, checksums, curve, forked, given, metrics, saved_steps, wait_for
+from tests.support import CPU, VOCAB, checksums, curve, forked, given, metrics, prose, saved_steps, wait_for
 
 SHORT = {"train.steps": 8, "checkpoint.every": 2, "model.num_layers": 2, "log.sample_tokens": 0}
 
@@ -131,6 +136,25 @@ def test_no_flipped_bit_changes_what_a_manifest_says(straight, tmp_path):
         flip(path, at, bit)
 
 
+def test_a_swapped_tokenizer_is_refused_with_both_fingerprints(straight, tokenizer, tmp_path):
+    folder = shutil.copytree(Checkpoint.find(straight).folder, tmp_path / "copy")
+    (other := train_bpe([prose(i).upper() for i in range(20)], VOCAB)).save(folder / "tokenizer")
+    for use in (lambda: llm.load(folder).generate("a"), lambda: export.command(str(folder), tmp_path / "hf")):
+        with pytest.raises(UserError, match=f"{other.fingerprint}.*{tokenizer.fingerprint}"):
+            use()
+
+
+@pytest.mark.parametrize("name", ["exp_avg_sq.norm.weight", "updates", "expert_loads"])
+def test_a_run_does_not_resume_without_all_of_its_state(run, straight, tmp_path, name):
+    path = Checkpoint.find(shutil.copytree(straight, tmp_path / "run")).folder / "manifest.json"
+    manifest = json.loads(path.read_text())
+    [file] = [file for file in manifest["files"] if file["group"] == "optimizer"]
+    del file["boxes"][name], manifest["checksum"]
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(UserError, match=f"lacks all or part of {name}"):
+        train(run(SHORT | {"train.steps": 9}), CPU)
+
+
 def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_over(run, tmp_path):
     train(run(SHORT | {"train.stop_at_step": 2}), CPU)
     flip(weights := tmp_path / "run/checkpoints/step-000002/model-00000.safetensors", -1)
@@ -209,6 +233,7 @@ def test_a_mirror_that_is_not_this_runs_is_refused(run, mirrored, tmp_path):
         (mirrored["checkpoint.mirror"], "holds another run"),
         (str(tmp_path / "run"), "the run folder itself"),
         (str(tmp_path / "mine"), "not a run's"),
+        ("memory://runs[12]", "as a pattern"),
         ("nowhere://x", "Protocol not known"),
     ):
         with pytest.raises(UserError, match=message):
@@ -243,3 +268,35 @@ def test_a_slow_mirror_holds_up_no_save(run, mirrored, tmp_path, monkeypatch):
     )
     train(run(mirrored | {"checkpoint.keep": 1}), CPU)
     assert saved_steps(tmp_path / "run") == Mirror(mirrored["checkpoint.mirror"]).steps() == [8]
+
+
+def test_an_upload_reads_each_manifest_on_the_mirror_once(run, mirrored, monkeypatch):
+    read, steps = Mirror.manifest, []
+    monkeypatch.setattr(Mirror, "manifest", lambda mirror, step: steps.append(step) or read(mirror, step))
+    train(run(mirrored | {"train.steps": 4}), CPU)
+    assert steps == [2] and Mirror(mirrored["checkpoint.mirror"]).steps() == [2, 4]
+
+
+def test_a_mirror_needs_no_option_of_its_file_system_and_trusts_no_cached_listing(tmp_path):
+    class Strict(MemoryFileSystem):
+        """Like SFTP it takes no other options, and like S3 it remembers listings."""
+
+        listing = None
+
+        def __init__(self):
+            super().__init__()
+
+        def ls(self, path, **options):
+            self.listing = self.listing or super().ls(path, **options)
+            return self.listing
+
+        def invalidate_cache(self, path=None):
+            self.listing = None
+
+        _strip_protocol = classmethod(lambda cls, path: path.removeprefix("strict://"))
+
+    fsspec.register_implementation("strict", Strict, clobber=True)
+    mirror = Mirror(f"strict:///{tmp_path.name}")
+    for step in (1, 2):
+        fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/{mirror.folder(step)}/manifest.json", b"{}")
+        assert mirror.steps()[-1] == step

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from glob import has_magic
 from pathlib import Path
 
 from llm.checkpoint.manifest import FOLDER, CheckpointManifest, by_step, checkpoint_folder
@@ -24,16 +25,20 @@ class MirrorError(UserError):
 class Mirror:
     def __init__(self, url: str) -> None:
         import fsspec
+        from fsspec.implementations.local import LocalFileSystem
 
         self.url = url
         self.run_id: str | None = None  # of the run that may write here
         try:
-            self._fs, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
+            self._fs, self._root = fsspec.url_to_fs(url)
         except Exception as error:  # each file system has errors of its own
             raise UserError(f"checkpoint.mirror={url}: {error}") from None
+        self._is_local = isinstance(self._fs, LocalFileSystem)
+        if has_magic(self._root) and not self._is_local:  # moving and removing would reach into other folders
+            raise UserError(f"checkpoint.mirror={url}: fsspec reads *, ? and [ as a pattern. Give a path without them.")
 
     def is_folder(self, folder: Path) -> bool:
-        return "file" in self._fs.protocol and Path(self._root).resolve() == folder.resolve()
+        return self._is_local and Path(self._root).resolve() == folder.resolve()
 
     def exists(self, name: str) -> bool:
         with self._reaching():
@@ -105,6 +110,7 @@ class Mirror:
     @contextmanager
     def _reaching(self) -> Iterator[None]:
         try:
+            self._fs.invalidate_cache()  # other ranks write here too, and not every file system can go without a cache
             yield
         except Exception as error:
             raise MirrorError(f"checkpoint.mirror={self.url} failed: {str(error) or type(error).__name__}.") from None

@@ -52,12 +52,16 @@ class Uploads:
     def _upload(self, manifest: CheckpointManifest, trusted_step: int) -> None:
         at, world = manifest.position, self._world
         folder = checkpoint_folder(self._run, at.step)
+        there: dict[int, CheckpointManifest | None] = {}  # read once, because a manifest grows with the ranks
+
+        def standing() -> list[CheckpointManifest]:
+            return [other for other in there.values() if other and not other.position.undone_by(at.skips)]
 
         def begin(mirror: Mirror) -> bool:
-            there = {step: other for step, other in mirror.readable().items() if other}
-            if there and mirror.stored_run_id() != mirror.run_id:
+            there.update(mirror.readable())
+            if any(there.values()) and mirror.stored_run_id() != mirror.run_id:
                 raise MirrorError(f"checkpoint.mirror={mirror.url} holds another run.")
-            if any(step > at.step and not other.position.undone_by(at.skips) for step, other in there.items()):
+            if any(other.position.step > at.step for other in standing()):
                 raise MirrorError(f"checkpoint.mirror={mirror.url} holds a later step than {at.step}.")
             if there.get(at.step) == manifest:
                 return False
@@ -72,9 +76,8 @@ class Uploads:
         def end(mirror: Mirror) -> bool:
             mirror.put(self._run, [folder / MANIFEST])
             log.info("Mirrored step %d to %s", at.step, mirror.url)
-            there = mirror.readable()
-            standing = [other for other in there.values() if other and not other.position.undone_by(at.skips)]
-            for step in there.keys() - kept_steps(standing, self._config, trusted_step):
+            there[at.step] = manifest
+            for step in there.keys() - kept_steps(standing(), self._config, trusted_step):
                 mirror.remove(step)
             return True
 
