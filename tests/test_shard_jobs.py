@@ -1,5 +1,7 @@
 """Sharding as a job: on several workers and machines, killed, failed and continued."""
 
+import errno
+import fcntl
 import gzip
 import json
 import multiprocessing
@@ -69,6 +71,15 @@ def test_a_job_that_is_killed_at_any_write_is_refused_and_continued(make, text, 
         with pytest.raises(UserError, match="unfinished"):
             ShardSet(out)
     assert contents(make(text, out=out, **OPTIONS).folder) == contents(clean.folder)
+
+
+def test_a_disk_without_locks_is_named(make, text, monkeypatch):
+    def unsupported(*args):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "lockf", unsupported)
+    with pytest.raises(UserError, match=r"cannot be locked \(Function not implemented\)"):
+        make(text, together=True)
 
 
 def test_finished_work_outlives_a_broken_record(make, text, tmp_path, monkeypatch):

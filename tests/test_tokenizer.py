@@ -1,4 +1,6 @@
+import http.server
 import json
+import threading
 
 import pytest
 import tokenizers
@@ -89,6 +91,30 @@ def test_a_tokenizer_in_the_manner_of_sentencepiece_gives_a_long_documents_own_i
     ids, lengths = BulkEncoder(spaced)(parts, ["", *(part[-2:] for part in parts[:-1])])
     assert len(lengths) > 5 and ids.tolist() == spaced.encode(text)
     assert spaced.token_bytes[ids].sum() == 1 + len(text)  # with the space that it puts first
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"), [("GatedRepo", "gated repo.*Please log in"), ("RepoNotFound", "Not Found")]
+)
+def test_the_hubs_reason_for_a_refusal_is_passed_on(tmp_path, monkeypatch, code, reason):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", code)
+            self.send_header("X-Error-Message", "Please log in.")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            with pytest.raises(UserError, match=f"^owner/model is not a folder.*{reason}.*$"):
+                find_tokenizer("owner/model")
+        finally:
+            server.shutdown()
 
 
 def test_the_sample_is_capped_and_draws_on_every_file(tmp_path):

@@ -17,5 +17,11 @@ def download(name: str, patterns: list[str], revision: str | None = None) -> Pat
         with nullcontext() if revision else disable_progress_bars():
             return Path(snapshot_download(name, allow_patterns=patterns, revision=revision))
     except Exception as error:  # it raises its HTTP client's kinds too
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
-        raise UserError(f"{name} is not a folder, and the Hugging Face Hub did not give it: {cause}") from None
+        raise UserError(f"{name} is not a folder, and the Hugging Face Hub did not give it: {cause(error)}.") from None
+
+
+def cause(error: Exception) -> str:
+    """In one line. The Hub's errors open with a status code, and give their reason in the paragraph after it."""
+    first, *rest = (str(error).strip() or repr(error)).split("\n\n")
+    lines = rest[0].splitlines()[:2] if rest and hasattr(error, "response") else first.splitlines()[:1]
+    return " ".join(lines).rstrip(".")

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from llm.errors import UserError
+from llm.prep.download import cause
 from llm.prep.inputs import PIECE_BYTES
 from llm.prep.records import Options, Record, Share, from_record, wanted_columns
 
@@ -54,5 +55,4 @@ def _open(name: str) -> tuple[Any, str]:
         builder = datasets.load_dataset_builder(path, config or None)
         return builder.as_streaming_dataset(split or "train"), f"{builder.config_id} {builder.hash}"
     except Exception as error:
-        cause = str(error).strip().splitlines()[0].rstrip(".")
-        raise UserError(f"{name} cannot be opened: {cause}. Write it as hf:NAME[:CONFIG[:SPLIT]].") from None
+        raise UserError(f"{name} cannot be opened: {cause(error)}. Write it as hf:NAME[:CONFIG[:SPLIT]].") from None

@@ -94,6 +94,8 @@ def _attempt(chore: Chore, claims: Path, waiting: bool, workshop: Any = None) ->
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 return False
-            raise
+            raise UserError(
+                f"{claims} cannot be locked ({error.strerror}). Put --out on a disk with POSIX locks."
+            ) from None
         getattr(workshop or _workshop, chore.method)(*chore.args)
     return True
