@@ -11,7 +11,8 @@ from llm.data.batches import Loader
 from llm.errors import Interrupted, UserError
 from llm.train import loop
 from llm.train.loop import train
-from tests.support import CPU, assert_same_curve, checksums, curve, events, metrics, saved_steps
+from tests.support import CPU, assert_same_curve, checksums, curve, events, metrics, on_ranks, saved_steps
+from tests.test_ranks import train_on
 
 RATE = {"optim.lr": 0.01, "optim.warmup_steps": 4, "optim.weight_decay": 0.1, "optim.expert_every": 1}
 RATE |= {"model.num_layers": 2, "log.sample_tokens": 0, "checkpoint.keep": 9}
@@ -45,6 +46,27 @@ def test_a_new_rate_takes_effect(run, tmp_path):
     train(run(RATE | {"train.stop_at_step": 5}), CPU)
     train(run(RATE | {"train.stop_at_step": 6, "optim.lr": 0.002}), CPU)
     assert rates(tmp_path / "run")[-2:] == pytest.approx([0.01, 0.002])
+
+
+def test_moved_shards_are_followed(run, shards, tmp_path):
+    moved = str(shutil.copytree(shards.folder, tmp_path / "moved"))
+    train(run(RATE | {"train.stop_at_step": 1}), CPU)
+    train(run(RATE | {"train.stop_at_step": 2, "data.path": moved}), CPU)
+    assert Checkpoint.find(tmp_path / "run").config.data.path == moved
+    assert "data.path from" in events(tmp_path / "run", "resume")[0].text
+
+
+def test_each_engine_resumes_bit_for_bit_in_bf16(run, tmp_path):
+    """In FP32 the working weights are the master weights, which hides a load that fills only one of them."""
+    engines, common = ("fsdp", "zero1", "zero2", "zero3"), RATE | {"train.precision": "bf16", "train.steps": 3}
+    legs = [
+        run(common | {"out": str(tmp_path / engine / name), "parallel.engine": engine, "train.stop_at_step": stop})
+        for engine in engines
+        for name, stop in (("straight", None), ("resumed", 2), ("resumed", None))
+    ]
+    on_ranks(2, train_on, *legs)
+    for engine in engines:
+        assert checksums(tmp_path / engine / "resumed") == checksums(tmp_path / engine / "straight"), engine
 
 
 def test_a_length_that_is_already_behind_is_refused(run, trained):
