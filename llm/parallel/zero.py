@@ -41,7 +41,8 @@ def deepspeed_config(config: RunConfig, world: World) -> dict[str, Any]:
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": BUCKET_ELEMENTS,
         "use_multi_rank_bucket_allreduce": False,  # an all-reduce would double the traffic
-        "parameter_alignment": False,  # no gaps in the flat buffer
+        "parameter_alignment": True,  # grouped matmuls and compiled GPU kernels need weights that start at 16 bytes
+        "compute_grad_norm": stage == 3 or config.parallel.offload,  # we take our own; these two cannot do without
         "sub_group_size": 10**18,  # one call of the optimizer, which needs the norm of all gradients
         "stage3_param_persistence_threshold": 0,  # a block's parameters are gathered in one message anyway
         "stage3_prefetch_bucket_size": block,
@@ -86,9 +87,7 @@ class ZeroWeights:
             if self._gathers:
                 deepspeed.zero.Init(part, config_dict_or_path=settings)
         if self._gathers:
-            deepspeed.utils.set_z3_leaf_modules(
-                model, [Block, VisionBlock]
-            )  # which keeps its hooks out of compiled code
+            deepspeed.utils.set_z3_leaf_modules(model, [Block, VisionBlock])  # keeps its hooks out of compiled code
             deepspeed.zero.register_external_parameter(model, model.head_weight)
         self._callback = _Callback(model.parameters(), {})
         # For stage 1 in BF16, DeepSpeed would pick a class that all-reduces whole gradients: two thirds more traffic.
@@ -107,10 +106,10 @@ class ZeroWeights:
             if self._gathers:  # each parameter is cut, and its parts are padded
                 cut, start = Cut.chunks(None, length, group), at
                 at += -(-length // world.size)
-            else:  # all parameters are joined, and then cut
+            else:  # all parameters are joined, with gaps, and then cut
+                at = int(model.get_parameter(name).storage_offset())
                 cut = Cut(None, (np.arange(world.size + 1) * len(flat) - at).clip(0, length), group)
                 start = min(max(at - world.rank * len(flat), 0), len(flat))
-                at += length
             self._places[name] = slice(start, start + cut.length)
             self._pieces[name] = Piece(self._flat[self._places[name]], shape, (cut,))
 
@@ -176,7 +175,8 @@ def connect_deepspeed(world: World) -> Any:
         import deepspeed
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # about DeepSpeed's own calls
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute of compiling, for a CPU only
+    # We use none of its extensions. Looking them up runs compilers, and a CPU would spend a minute building one.
+    deepspeed.ops.__compatible_ops__ = {}
     world.connect(even_alone=True)
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, timeout=world.timeout)
     return deepspeed
