@@ -41,6 +41,8 @@ def missing_compiler(device: torch.device) -> str | None:
     """What `torch.compile` needs here and does not have."""
     if device.type == "cuda" and importlib.util.find_spec("triton") is None:
         return "Triton"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
+        return "a GPU of compute capability 7.0 or later"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python's headers (python3-dev)"
     variable, names = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++",))

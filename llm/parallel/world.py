@@ -37,12 +37,11 @@ class World:
     def detect(cls) -> "World":
         """Read the launcher's variables. Nothing is connected yet, so that a bad config fails at once."""
         device = torch.device("cpu")
-        if torch.cuda.is_available():
-            index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        if count := torch.cuda.device_count():  # unlike `is_available`, it also sees GPUs whose driver is too old
+            index = int(os.environ.get("LOCAL_RANK", 0))
             if (wanted := int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))) > count:
                 raise UserError(f"This node runs {wanted} ranks on {count} GPU(s). Use --nproc-per-node {count}.")
-            device = torch.device("cuda", index)
-            torch.cuda.set_device(device)
+            _start_gpu(device := torch.device("cuda", index))
         else:
             keep_freed_memory()
         return cls(device, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
@@ -144,6 +143,8 @@ class World:
             if self.size == 1 or not (isinstance(cause, dist.DistError) or "/gloo/" in str(cause)):
                 raise
             reason = re.sub(r"^\[.*?\] ", "", str(cause)).splitlines()[0].partition(". This is typically")[0]
+            if detail := str(cause).partition("Last error:")[2].strip():  # only here does NCCL say what failed
+                reason += f": {detail.splitlines()[0]}"
             raise UserError(
                 f"Rank {self.rank} lost contact with another rank ({reason.rstrip('.')}). "
                 "Run the same command again to resume from the last checkpoint."
@@ -157,6 +158,19 @@ class World:
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(0)
+
+
+def _start_gpu(device: torch.device) -> None:
+    """A build of torch may have no kernels for this GPU, which only shows when one is launched."""
+    try:
+        torch.cuda.set_device(device)
+        torch.ones((), device=device)
+    except RuntimeError as error:
+        reason = re.split(r"\. |\n", str(error))[0]
+        raise UserError(
+            f"torch {torch.__version__} cannot use GPU {device.index}: {reason}. Install a build of torch that suits "
+            "this GPU and its driver, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        ) from None
 
 
 def keep_freed_memory() -> None:
