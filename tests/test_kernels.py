@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from llm.data.batches import IGNORE
 from llm.kernels import attention, experts, loss
+from llm.parallel.device import supports
 from tests.support import random_batch, relative_error
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -46,6 +48,17 @@ def test_attention(name, length, chunk, documents, dtype, device):
         assert_close(core(q, k, v, reach), v.repeat_interleave(3, dim=2))
     else:
         assert_same(lambda *x: core(*x, reach), lambda *x: attention.reference(*x, reach), qkv(length), dtype, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
+@pytest.mark.parametrize("name", ["fused", "reference"])
+def test_a_gpu_never_stores_all_scores(name, dtype):
+    if dtype == torch.bfloat16 and not supports(torch.device("cuda"), "bf16"):
+        pytest.skip("this GPU has no bf16")
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):  # it raises if neither serves
+        out = attention.CORES[name](*(x.to("cuda", dtype) for x in qkv(300)), attention.Reach(200))
+    assert relative_error(out.cpu(), attention.reference(*qkv(300), attention.Reach(200))) < 2e-2
 
 
 @pytest.mark.parametrize(("length", "chunk"), [(37, 8), (700, None), (1024, 300)])

@@ -91,7 +91,8 @@ def choose_attention(device_type: str, dtype: torch.dtype, seq_len: int) -> Atte
 
 def sdpa(q_BTHC: Tensor, k_BSGC: Tensor, v_BSGC: Tensor, mask: Tensor | None = None) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q_BTHC, k_BSGC, v_BSGC))
-    if q.is_cuda and q.dtype != torch.bfloat16:  # the fused kernel for FP32 and for older GPUs cannot share heads
+    # The fused kernel for FP32, for older GPUs and for masks cannot share heads. Without it, all scores are stored.
+    if q.is_cuda and (q.dtype != torch.bfloat16 or mask is not None):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True).transpose(1, 2)
 
