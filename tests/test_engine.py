@@ -11,11 +11,18 @@ from llm.engine.fsdp import FsdpEngine
 from llm.kernels import experts
 from llm.model.decoder import Decoder, Kernels
 from llm.model.moe import balance_loss
+from llm.parallel.device import supports
 from llm.parallel.world import World
 from tests.support import CPU, VOCAB, engine_for, gradients, random_batch, relative_error, resolved, share, whole
 
 STRONG_BALANCE = {"optim.balance_weight": 1.0}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def world_for(device, precision):
+    if not supports(torch.device(device), precision):
+        pytest.skip(f"this GPU has no {precision}")
+    return World(torch.device(device))
 
 
 def uneven_batch(documents=False):
@@ -53,7 +60,7 @@ def test_compiled_gradients_equal_the_plain_ones_and_nothing_recompiles(precisio
     changes = STRONG_BALANCE | {"model.num_layers": 2, "model.moe_every": 1, "model.nope_every": 0}
     changes |= {"train.compile": True, "train.precision": precision, "train.recompute": recompute}
     changes |= {"data.mask_documents": documents, "model.top_k": 2 if precision == "fp32" else 5}  # no ties to round
-    world, batch = World(torch.device(device)), uneven_batch(documents)
+    world, batch = world_for(device, precision), uneven_batch(documents)
     engine = engine_for(changes, world)
     actual, expected = gradients(engine, share(batch, CPU, 3), world), plain_gradients(changes, batch)
     for name, tensor in expected.items():
@@ -91,7 +98,10 @@ def test_a_step_does_not_read_tensors_on_the_host():
 @pytest.mark.gpu
 @pytest.mark.parametrize("documents", [False, True])
 def test_the_gpu_is_never_waited_for_inside_a_step(documents):
-    engine = engine_for({"train.precision": "bf16", "data.mask_documents": documents}, World(torch.device("cuda")))
+    major = torch.cuda.get_device_capability()[0]
+    changes = {"train.precision": "bf16" if major >= 8 else "fp16", "data.mask_documents": documents}
+    changes |= {} if major in (9, 10) else {"model.num_experts": 0}  # elsewhere, a grouped matmul loops on the host
+    engine = engine_for(changes, World(torch.device("cuda")))
     batches = share(random_batch(documents=documents), CPU, 3)
     engine.train_step(batches, 0.01)
     torch.cuda.set_sync_debug_mode("error")

@@ -1,15 +1,13 @@
 """FP16 and FP8. A CPU emulates both, which checks everything but their speed."""
 
 import pytest
-import torch
 
 from llm.engine import scaling
 from llm.errors import UserError
 from llm.kernels.fp8 import Fp8Linear
-from llm.parallel.world import World
 from llm.train.loop import train
 from tests.support import CPU, engine_for, gradients, metrics, on_ranks, random_batch, relative_error, resolved, share
-from tests.test_engine import DEVICES
+from tests.test_engine import DEVICES, world_for
 
 # Every token takes every expert, so that rounding cannot reroute one.
 ALIGNED = {"model.ffn_dim": 80, "model.expert_dim": 32, "model.top_k": 5, "data.seq_len": 32, "model.num_layers": 2}
@@ -30,7 +28,7 @@ def low_gradients(world, changes):
     ids=["fp16", "fp8", "fp8-compiled"],
 )
 def test_gradients_are_close_to_fp32(changes, tolerance, device):
-    actual = low_gradients(World(torch.device(device)), changes)
+    actual = low_gradients(world_for(device, changes["train.precision"]), changes)
     for name, grad in low_gradients(CPU, changes | {"train.precision": "fp32", "train.compile": False}).items():
         assert relative_error(actual[name], grad) < tolerance, name
 

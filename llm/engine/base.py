@@ -20,10 +20,11 @@ from llm.config.schema import RunConfig
 from llm.data.batches import IGNORE, Batch
 from llm.engine.scaling import LossScale
 from llm.engine.stage import Stage, Tally
+from llm.errors import UserError
 from llm.interop.stored import StoredModel
 from llm.kernels import fp8
 from llm.kernels.attention import CORES, choose_attention
-from llm.kernels.experts import Dispatcher, grouped
+from llm.kernels.experts import GPU_MAX_GROUPS, Dispatcher, grouped
 from llm.kernels.loss import ChunkedLoss, Loss, VocabPart, choose_softmax
 from llm.model.decoder import Decoder, Kernels
 from llm.model.init import initialize
@@ -61,6 +62,11 @@ class Engine(ABC):
 
     def __init__(self, config: RunConfig, world: World, start: Start = None) -> None:
         self.config, self.world, self.grid = config, world, Grid.of(config, world.size)
+        if world.kind == "cuda" and (held := config.model.num_experts // self.grid.expert) > GPU_MAX_GROUPS:
+            raise UserError(
+                f"A GPU can run {GPU_MAX_GROUPS:,} experts of a layer, and each would get {held:,}. "
+                "Raise parallel.expert, or lower model.num_experts."
+            )
         self.dtype = DTYPES[config.train.precision]
         self._attention = choose_attention(world.kind, self.dtype, config.data.seq_len)
         self._flex = world.device.type == "cuda" and config.data.mask_documents
@@ -69,7 +75,10 @@ class Engine(ABC):
         if config.parallel.offload:
             world.use_own_cores()
         self.stages, self.weights = self._build()
-        self.optimizer = Optimizer(self.weights, config, world)
+        self.optimizer, pieces = Optimizer(self.weights, config, world), self.weights.pieces()
+        self._norm_rows = {
+            name: _norm_row(name) for name, piece in pieces.items() if not (piece.is_copy or is_frozen(name, config))
+        }
         self.loss_scale = LossScale(enabled=config.train.precision == "fp16")
         shape = (len(config.model.moe_layers), config.model.num_experts)
         self.loads_LE = torch.empty(shape, device=world.device)
@@ -77,7 +86,7 @@ class Engine(ABC):
         self.layout = Layout(
             engine=config.parallel.engine,
             mesh=asdict(self.grid),
-            params_per_rank=sum(piece.local.numel() for piece in self.weights.pieces().values()),
+            params_per_rank=sum(piece.local.numel() for piece in pieces.values()),
             device=torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu",
             kernels={
                 "attention": "flex" if self._flex else self._attention,
@@ -217,9 +226,8 @@ class Engine(ABC):
         parts: list[list[Tensor]] = [[] for _ in range(self.config.model.num_layers + 2)]
         if grads is None:
             return torch.full((len(parts),), math.nan, device=self.world.device)
-        for name, piece in self.weights.pieces().items():
-            row = layer_of(name) + 1 if name.startswith("layers.") else -1 if name.startswith(("head.", "norm.")) else 0
-            parts[row] += [] if piece.is_copy or is_frozen(name, self.config) else [grads[name]]
+        for name, row in self._norm_rows.items():
+            parts[row].append(grads[name])
         nothing = next(iter(grads.values())).new_zeros(1)
         return torch.stack([squared_norm(part or [nothing]) for part in parts]).to(self.world.device)
 
@@ -235,6 +243,10 @@ def squared_norm(grads: Iterable[Tensor]) -> Tensor:
     # Row by row: a CPU sums a whole tensor on one thread, in an order that loses digits.
     norms = [torch.linalg.vector_norm(rows, dim=-1).flatten() for grad in grads for rows in _in_rows(grad)]
     return torch.cat(norms).float().square().sum()
+
+
+def _norm_row(name: str) -> int:
+    return layer_of(name) + 1 if name.startswith("layers.") else -1 if name.startswith(("head.", "norm.")) else 0
 
 
 def _in_rows(grad: Tensor, width: int = 1024) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 # A CPU compiles a matmul kernel for each new row count, so there groups grow in steps of this share of their mean.
 CPU_GROUP_STEPS = 16
+GPU_MAX_GROUPS = 1023  # in one grouped matmul
 
 
 class Routing(NamedTuple):
