@@ -51,7 +51,7 @@ def forecast(texts: list[str], folder: Path, vocab_size: int, ladder_flops: floa
     tokenizer = made(folder / "tokenizer", "tokenizer", *texts, "--vocab-size", vocab_size, "--out")
     shards = made(folder / "shards", "shard", *texts, "--tokenizer", tokenizer, "--out")
     (base := folder / "base.yaml").write_text(json.dumps({"data": {"path": str(shards), "seq_len": 256}}))
-    rungs = llm("sweep", base, "model.dim=64", "model.num_layers=2", "--flops", ladder_flops, "--out", folder / "sweep")
+    rungs = llm("sweep", base, "--flops", ladder_flops, "--out", folder / "sweep")
     made(folder / "law.json", "fit", folder / "sweep", "--out")
     flops = REACH * max(finished(Path(run))["flops"] for run in rungs["runs"])
     far = planned(folder, "far", "--flops", flops)

@@ -22,6 +22,7 @@ from PIL import Image
 from llm.checkpoint.manifest import Checkpoint, list_checkpoints
 from llm.config.load import build_config, merge
 from llm.data.batches import Batch
+from llm.data.tokenizer import TextStream
 from llm.engine import build_engine
 from llm.model.decoder import Decoder
 from llm.parallel.world import World
@@ -157,6 +158,11 @@ def prose(serial, num_words=60):
     words = ["the", "river", "keeps", "its", "own", "counsel", "while", "small", "boats", "drift", "past", "stones"]
     lines = [" ".join(rng.choices(words, k=10)).capitalize() + "." for _ in range(num_words // 10)]
     return f"Document {serial}.\n" + "\n".join(lines)
+
+
+def streamed(tokenizer, ids):
+    stream = TextStream(tokenizer)
+    return [*map(stream.add, ids), stream.flush()]
 
 
 def write_jsonl(path, texts):

@@ -79,6 +79,19 @@ def test_a_plan_follows_the_law_that_it_is_given(tmp_path):
     assert f"loss: {plan['loss']:.4g}" in (tmp_path / "run.yaml").read_text() and (tmp_path / "curve.png").exists()
 
 
+def test_a_config_without_a_size_is_sized_and_otherwise_kept(shards, tmp_path):
+    def plan(*words):
+        return run_llm("plan", *words, "--gpu", "h100", "--gpus", 8, "--hours", 2, "--json", cwd=tmp_path)
+
+    kept = json.loads(plan("parallel.tensor=2", "model.num_experts=16", "data.seq_len=4096").stdout)["config"]
+    assert (kept["parallel"]["tensor"], kept["model"]["num_experts"], kept["data"]["seq_len"]) == (2, 16, 4096)
+    (tmp_path / "mix.yaml").write_text(json.dumps({"data.sources": [{"path": str(shards.folder), "weight": 2}]}))
+    mixed = json.loads(plan("mix.yaml", "--write", "run.yaml").stdout)
+    assert mixed["tokens"] <= 4 * shards.train.num_tokens and "weight: 2" in (tmp_path / "run.yaml").read_text()
+    assert "chooses train.tokens" in plan("mix.yaml", "train.tokens=1B").stderr
+    assert "needs data.seq_len" in run_llm("sweep", "mix.yaml", "--hours", 1, "--out", "sweep", cwd=tmp_path).stderr
+
+
 def test_a_sweep_stays_in_its_budget_and_continues(run, tmp_path, monkeypatch):
     monkeypatch.setattr(ladder, "MAX_PASSES", 1000)
     monkeypatch.setattr(ladder, "RATIOS", (0.05, 0.3, 1.5))

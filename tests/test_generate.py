@@ -23,7 +23,7 @@ from llm.interop.hf import export_hf
 from llm.interop.stored import open_model
 from llm.kernels.matrices import Blocked, Int4, Int8, Matrix
 from llm.model import cache
-from tests.support import VOCAB, random_batch, random_model
+from tests.support import VOCAB, random_batch, random_model, streamed
 
 GREEDY = {"max_tokens": 25, "temperature": 0}
 PROMPTS = ["", "the river", "Small boats drift past stones, 世界, while the river keeps counsel"]
@@ -211,7 +211,7 @@ def test_a_sentencepiece_stream_keeps_its_spaces_and_whole_characters():
     backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
     tokenizer = Tokenizer(backend, "</s>")
     ids = tokenizer.encode("世 a é😀")
-    assert [text for text in tokenizer.decode_stream(ids) if text] == ["世", " a", " ", "é", "😀"]
+    assert [text for text in streamed(tokenizer, ids) if text] == ["世", " a", " ", "é", "😀"]
     assert TextStream(tokenizer, continues=True).add(*ids) == " 世 a é😀"
 
 

@@ -13,7 +13,7 @@ from llm.prep.bpe import EOS, MAX_SAMPLE_BYTES, SPECIAL_TOKENS, sample, train_bp
 from llm.prep.encode import BulkEncoder, find_tokenizer
 from llm.prep.passages import Cutting
 from llm.prep.sources import Corpus
-from tests.support import VOCAB, prose
+from tests.support import VOCAB, prose, streamed
 
 AWKWARD = "hello é世界 👩‍👩‍👧 \x00 a\r\nb   \t\u2028 it's 12345 ."
 
@@ -24,13 +24,13 @@ AWKWARD = "hello é世界 👩‍👩‍👧 \x00 a\r\nb   \t\u2028 it's 12345 .
 def test_any_text_survives_a_tokenizer_that_saw_only_ascii(tokenizer, text):
     ids = tokenizer.encode(text)
     assert tokenizer.decode(ids) == text
-    assert "".join(tokenizer.decode_stream(ids)) == text
+    assert "".join(streamed(tokenizer, ids)) == text
     assert tokenizer.token_bytes[[tokenizer.bos_id, *ids, tokenizer.eos_id]].sum() == len(text.encode())
     assert BulkEncoder(tokenizer)([text])[0].tolist() == ids
 
 
 def test_streaming_never_splits_a_character(tokenizer):
-    assert [text for text in tokenizer.decode_stream(tokenizer.encode("é世😀")) if text] == ["é", "世", "😀"]
+    assert [text for text in streamed(tokenizer, tokenizer.encode("é世😀")) if text] == ["é", "世", "😀"]
 
 
 def test_special_tokens_count_within_the_size(tokenizer):

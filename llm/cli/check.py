@@ -27,7 +27,7 @@ def command(
     gpu: Annotated[str | None, typer.Option(help="Their kind; h100 unless given.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Check the installation, or a config before money is spent on it."""
+    """Check the installation, or try out a config."""
     from llm.train.init_from import load_run
 
     if config is None:

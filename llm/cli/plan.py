@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    config: Annotated[str | None, typer.Argument(help="A config or preset to cost, instead of a budget.")] = None,
+    config: Annotated[str | None, typer.Argument(help="A model to cost, or settings without a size to keep.")] = None,
     overrides: Overrides = None,
     gpu: Annotated[str | None, typer.Option(help="Such as h100, a YAML file, or `local` to measure here.")] = None,
     gpus: Annotated[int | None, typer.Option(parser=size, metavar="N", help="How many; 1 unless given.")] = None,
@@ -42,19 +42,31 @@ def command(
 ) -> None:
     """Size a model to a budget, or cost a model."""
     from llm.cli.target import find_device, planned_setting
+    from llm.config.load import ANY_SIZE, DATA_KEYS, build_config, has_size, load_settings
+    from llm.config.schema import AUTO
     from llm.plan.cost import config_for, cost_model
     from llm.plan.law_file import read_law
-    from llm.plan.size import Budget, rank_plans
+    from llm.plan.size import FOLLOW_THE_SIZE, Budget, rank_plans
     from llm.train.init_from import load_run
 
-    is_model = bool(config or params or tokens)
-    if sum(map(bool, (config, params or tokens, hours and not is_model, dollars, flops))) != 1:
-        raise UserError("Give exactly one of --hours, --dollars, --flops, a CONFIG, and --params or --tokens.")
+    overrides = [*(overrides or []), *([f"data.path={data}"] if data else [])]
+    if config and "=" in config and not Path(config).exists():
+        overrides, config = [config, *overrides], None
+    defaults = {"out": f"runs/{write.stem if write else 'planned'}", "data.path": "shards"}
+    base = load_settings(config, overrides, defaults)
+    sized = has_size(base)
+    is_model = bool(sized or params or tokens)
+    if sum(map(bool, (sized, params or tokens, hours and not is_model, dollars, flops))) != 1:
+        raise UserError("Give exactly one of --hours, --dollars, --flops, a sized CONFIG, and --params or --tokens.")
+    if not sized:
+        base = {key: value for key, value in base.items() if value != AUTO}
+        if taken := [key for key in FOLLOW_THE_SIZE if base.get(key)]:
+            raise UserError(f"The planner chooses {taken[0]} along with the size. Remove it.")
     if gpu is None and (hours or dollars):
         raise UserError("A budget of time or money needs --gpu, such as --gpu h100 or --gpu local.")
     if is_model and hours and gpus is not None:
         raise UserError("For a given model, give --gpus to learn the time, or --hours to learn the GPUs.")
-    if config and dense:
+    if dense and (sized or base.get("model.num_experts")):
         raise UserError("--dense is for a budget. For a CONFIG, add model.num_experts=0.")
     if is_model and inference_tokens:
         raise UserError("--inference-tokens is for a budget, from which the size is chosen.")
@@ -65,10 +77,9 @@ def command(
             raise UserError(f"{path} already exists. Choose another name, or remove it.")
     device = find_device(gpu or "h100")
     device = replace(device, dollars_per_hour=price or device.dollars_per_hour)
-    base = {"out": f"runs/{write.stem if write else 'planned'}", "data.path": str(data or "shards")}
-    overrides = [*(overrides or []), *([f"data.path={data}"] if data else [])]
-    given = load_run(config, overrides, base) if config else None
-    setting = planned_setting(given, data, device, 1 if gpus is None else gpus)
+    given = load_run(config, overrides, defaults) if sized else build_config(base | ANY_SIZE)
+    names_data = config or any(text.startswith(DATA_KEYS) for text in overrides)
+    setting = planned_setting(given if names_data else None, data, device, 1 if gpus is None else gpus)
     setting = replace(setting, law=read_law(law)) if law else setting
     if dense and setting.law.num_experts:
         raise UserError(f"{law} was fitted to runs with experts, so it cannot size a --dense model.")
@@ -79,7 +90,7 @@ def command(
 
     def plans_for(setting: Setting) -> list[Plan]:
         if is_model:
-            return cost_model(given or config_for(base, setting, params, tokens), setting, hours)
+            return cost_model(given if sized else config_for(base, setting, params, tokens), setting, hours)
         return rank_plans(base, Budget(setting, hours, flops, inference_tokens or 0), dense)
 
     plans = _measured(plans_for, setting) if gpu == "local" else plans_for(setting)
@@ -121,7 +132,7 @@ def _report(plans: list[Plan], sized: bool, launch: str | None, as_json: bool) -
         more = {"hours_range": explain.hours_range(plan), "runners_up": others, "notes": notes, "launch": launch}
         show(plan.summary() | more, as_json)
         return
-    _table(explain.choices(plan, sized))
+    _table(explain.choices(plan, sized, len(plans) > 1))
     if plans[1:]:
         print("\nRunners-up")
         _table(explain.alternatives(plans[1:]))
@@ -144,15 +155,14 @@ def _launch(plan: Plan, path: Path | None) -> str | None:
     return f"{launcher} train {shlex.quote(str(path))}"
 
 
-def _write(plan: Plan, path: Path, given: RunConfig | None, has_law: bool) -> None:
+def _write(plan: Plan, path: Path, given: RunConfig, has_law: bool) -> None:
     from llm.config.load import build_config, flatten, to_yaml
-    from llm.config.schema import AUTO
 
     settings = flatten(plan.config.to_dict())
     # What depends on the machine, or on shards that we have not seen, is left to the trainer.
-    settings["train.compile"] = given.train.compile if given else AUTO
+    settings["train.compile"] = given.train.compile
     if plan.setting.data_tokens is None:
-        settings["model.vocab_size"] = given.model.vocab_size if given else AUTO
+        settings["model.vocab_size"] = given.model.vocab_size
     expected = {"tokens_per_s": plan.tokens_per_s, "memory_gib": plan.memory.total, "loss": has_law and plan.loss}
     settings |= {f"plan.{key}": float(f"{value:.4g}") if value else None for key, value in expected.items()}
     path.parent.mkdir(parents=True, exist_ok=True)

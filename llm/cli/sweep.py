@@ -20,11 +20,18 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Train a ladder of small models, for `llm fit`."""
+    from llm.config.load import ANY_SIZE, build_config, has_size, load_settings
     from llm.train.init_from import load_run
 
     if hours and flops:
         raise UserError("Give one of --hours and --flops.")
-    settings = load_run(config, overrides or [], {"out": str(out)})
+    source = (config, overrides or [], {"out": str(out)})
+    if has_size(given := load_settings(*source)):
+        settings = load_run(*source)
+    elif (hours or flops) and given.get("data.seq_len", "auto") != "auto":
+        settings = build_config(given | ANY_SIZE)
+    else:
+        raise UserError(f"{config} has no model to go by, so the sweep needs data.seq_len, and --hours or --flops.")
 
     from llm.parallel.world import World
     from llm.train.sweep import sweep

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llm.config.schema import AUTO, DataConfig, RunConfig
+from llm.config.schema import AUTO, RunConfig
 from llm.data.mixture import Mixture
 from llm.errors import UserError
 from llm.plan.hardware import Device, find_gpu
@@ -23,8 +23,8 @@ def find_device(name: str) -> Device:
 def planned_setting(config: RunConfig | None, data: Path | None, device: Device, num_ranks: int) -> Setting:
     if not 1 <= num_ranks <= 2**20:
         raise UserError("--gpus must be from 1 to 1,048,576.")
-    if data or (config and any(Path(path).is_dir() for path in config.data.paths)):
-        mixture = Mixture(config.data, config.model.vision) if config else Mixture(DataConfig(path=str(data)))
+    if config and (data or any(Path(path).is_dir() for path in config.data.paths)):
+        mixture = Mixture(config.data, config.model.vision)
         return Setting(device, num_ranks, mixture.vocab_size, mixture.supply, image_share=mixture.image_share)
     vocab_size = config.model.vocab_size if config and config.model.vocab_size != AUTO else ASSUMED_VOCAB
     return Setting(device, num_ranks, vocab_size)

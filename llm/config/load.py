@@ -18,6 +18,7 @@ _HERE = Path(__file__).parent
 # A wheel carries the presets inside the package; a checkout has them at its root.
 PRESETS = _HERE / "presets" if (_HERE / "presets").is_dir() else _HERE.parents[1] / "configs"
 DATA_KEYS = ("data.path", "data.sources")
+ANY_SIZE = {"model.dim": 64, "model.num_layers": 1}  # to validate settings whose size is still to come
 PATH_KEYS = ("out", "data.path", "init_from", "cooldown_from", "checkpoint.mirror")
 
 
@@ -29,10 +30,10 @@ def load_config(source: str, overrides: Sequence[str] = (), defaults: Mapping[st
     return build_config(load_settings(source, overrides, defaults))
 
 
-def load_settings(source: str, overrides: Sequence[str], defaults: Mapping[str, Any] | None) -> dict[str, Any]:
+def load_settings(source: str | None, overrides: Sequence[str], defaults: Mapping[str, Any] | None) -> dict[str, Any]:
     """Under dotted keys, and not yet validated."""
-    settings, given = _read(source), dict(map(_parse_override, overrides))
-    if given.get("init_from") and _is_preset(source):  # a given model replaces a preset's
+    settings, given = {} if source is None else _read(source), dict(map(_parse_override, overrides))
+    if given.get("init_from") and source and _is_preset(source):  # a given model replaces a preset's
         settings = {key: value for key, value in settings.items() if not key.startswith("model.")}
     if any(given.get(key) for key in DATA_KEYS):  # new data replaces the file's, in either form
         settings = {key: value for key, value in settings.items() if key not in DATA_KEYS}
@@ -43,6 +44,10 @@ def load_settings(source: str, overrides: Sequence[str], defaults: Mapping[str, 
     for key, value in given.items():
         settings = merge(settings, {key: value})
     return settings
+
+
+def has_size(settings: Mapping[str, Any]) -> bool:
+    return any(settings.get(key) is not None for key in (*ANY_SIZE, "init_from"))
 
 
 def merge(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -104,11 +104,6 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=True)
-
-    def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
-        stream = TextStream(self)
-        yield from map(stream.add, ids)
-        yield stream.flush()
 
 
 class TextStream:

@@ -25,7 +25,7 @@ def config_for(base: Mapping[str, Any], setting: Setting, params: float | None, 
     """Whichever of the two is not given is the one that suits the other."""
     law = setting.law
     params = params or law.best_params(law.flops_for_tokens(tokens or 1))
-    config = shape_near({**base, "model.num_experts": law.num_experts}, setting, params)
+    config = shape_near({"model.num_experts": law.num_experts, **base}, setting, params)
     if not 0.5 < (found := active_params(config.model)) / params < 2:
         raise UserError(f"No shape has about {params:,.0f} parameters; the nearest has {found:,}. Give a CONFIG.")
     length = {"tokens": math.ceil(tokens or law.flops_for_params(found) / 6 / found)}

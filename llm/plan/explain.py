@@ -40,8 +40,8 @@ def layout_text(plan: Plan) -> str:
     return ", ".join(engine + axes) or "one device"
 
 
-def choices(plan: Plan, sized: bool) -> list[Row]:
-    """`sized` says that the planner chose the model."""
+def choices(plan: Plan, sized: bool, compared: bool) -> list[Row]:
+    """`sized` says that the planner chose the model, and `compared` that it tried other numbers of experts."""
     config, setting, memory = plan.config, plan.setting, plan.memory
     model, train, device = config.model, config.train, setting.device
     active, total, time = active_params(model), total_params(model), step_time(config, device, setting.num_ranks)
@@ -56,7 +56,7 @@ def choices(plan: Plan, sized: bool) -> list[Row]:
             f"width {model.dim}, {model.num_layers} layers",
             "the lowest loss in the budget" if sized else "given",
         ),
-        ("experts", str(model.num_experts or "none"), "by loss at equal cost" if sized else "given"),
+        ("experts", str(model.num_experts or "none"), "by loss at equal cost" * compared if sized else "given"),
         ("parameters", short(active), f"active, of {short(total)}" if total > active else ""),
         ("tokens", short(plan.tokens), f"{plan.tokens / active:,.0f} for each active parameter{passes}"),
         ("flops", f"{plan.flops:.3g}", ""),
@@ -75,8 +75,8 @@ def choices(plan: Plan, sized: bool) -> list[Row]:
         ("micro-batch", f"{train.micro_batch_size}, recompute {train.recompute}", "the fastest that fits" * plan.fits),
         (
             "memory",
-            f"{memory.total:,.1f} of {device.memory_gib:,.0f} GiB",
-            "state {:,.1f}, working copies {:,.1f}, activations {:,.1f}".format(*memory),
+            f"{short(memory.total)} of {device.memory_gib:,.0f} GiB",
+            "state {}, working copies {}, activations {}".format(*map(short, memory)),
         ),
         ("speed", f"{short(plan.tokens_per_s)} tokens/s", f"on {setting.num_ranks:,} x {device.name}"),
         ("time", duration(plan.hours), f"{duration(low)} to {duration(high)}" * (low < high)),

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from llm.config.load import build_config
-from llm.config.schema import AUTO, RunConfig
+from llm.config.layout import is_valid
+from llm.config.load import ANY_SIZE, build_config
+from llm.config.rules import LENGTH_KEYS
+from llm.config.schema import AUTO, ParallelConfig, RunConfig
 from llm.errors import UserError
 from llm.plan.counts import active_params, run_flops_per_token, total_params
 from llm.plan.forecast import OVERHEAD, Plan, effective_params
@@ -41,6 +43,8 @@ WIDTHS = (
     *range(2048, 8192, 512),
     *range(8192, 32769, 1024),
 )
+
+FOLLOW_THE_SIZE = (*LENGTH_KEYS, "model.num_heads", "model.ffn_dim", "model.expert_dim")
 
 Option = tuple[RunConfig, float]  # a shape, and its tokens/s if no rank waited for another
 
@@ -79,9 +83,9 @@ def plan_budget(
 
 def rank_plans(base: Mapping[str, Any], budget: Budget, dense: bool = False) -> list[Plan]:
     """The best plan for each number of experts, the chosen one first. `base` holds what is not ours to choose."""
-    fitted = budget.setting.law.num_experts
+    fixed = base.get("model.num_experts", budget.setting.law.num_experts or None)
     counts = [0] if dense or budget.rough_flops <= MOE_NO_GAIN else [0, *EXPERT_COUNTS]
-    plans = [plan for count in ([fitted] if fitted else counts) if (plan := _size(base, budget, count))]
+    plans = [plan for count in (counts if fixed is None else [fixed]) if (plan := _size(base, budget, count))]
     if not plans:
         supply, ranks = budget.setting.data_tokens, budget.setting.num_ranks
         if supply and MAX_PASSES * supply < 256 * ranks:
@@ -96,7 +100,7 @@ def shape_near(base: Mapping[str, Any], setting: Setting, params: float, widths:
     """The hardware-friendly shape with about so many active parameters."""
     shapes = _configs(base, setting, widths, params / 2, params * 2) or _configs(base, setting, widths)
     if not shapes:
-        raise UserError("The shards are too short for one sequence. Add text.")
+        raise UserError("No shape suits the shards and the settings. Add text, or set less of model.* and data.*.")
     return min(shapes, key=lambda config: abs(math.log(active_params(config.model) / params)))
 
 
@@ -109,13 +113,18 @@ def _size(base: Mapping[str, Any], budget: Budget, num_experts: int) -> Plan | N
     lowest = highest / (30 + 3 * num_experts * (highest == room))
     # All shapes get one context length, because a law cannot tell what a shorter one would lose.
     base = {**base, "model.num_experts": num_experts}
-    base |= {"data.seq_len": setting.law.seq_len} if setting.law.seq_len else {}
+    if setting.law.seq_len:
+        base.setdefault("data.seq_len", setting.law.seq_len)
     # That nearest to the width keeps attention to about a seventh of the FLOPs.
     usual = shape_near(base, setting, min(best, highest))
     base.setdefault("data.seq_len", min(usual.data.seq_len, max(256, 2 ** round(math.log2(usual.model.dim)))))
     shapes = _configs(base, setting, WIDTHS, lowest, highest) or _configs(base, setting, WIDTHS[:1])[:1]
+    shapes = [config for config in shapes if is_valid(config, setting.num_ranks)] or shapes
+    alone = {"parallel": ParallelConfig()}
     options = [
-        (c, setting.num_ranks * tokens_per_second(c, device, 1)) for c in shapes if total_params(c.model) <= room
+        (c, setting.num_ranks * tokens_per_second(c.model_copy(update=alone), device, 1))
+        for c in shapes
+        if total_params(c.model) <= room
     ]
 
     found, efficiency = None, 0.9 if setting.num_ranks > 1 else 1.0
@@ -175,7 +184,7 @@ def _configs(
     base: Mapping[str, Any], setting: Setting, widths: tuple[int, ...], low: float = 0, high: float = math.inf
 ) -> list[RunConfig]:
     """With active parameters from about `low` to `high`."""
-    configs, template = [], build_config({**base, "model.dim": 64, "model.num_layers": 1})
+    configs, template = [], build_config({**base, **ANY_SIZE})
     for dim, num_layers in _shapes(widths):
         if low / 2 <= 11 * num_layers * dim**2 + 2 * setting.vocab_size * dim <= 1.3 * high:
             model = template.model.model_copy(update={"dim": dim, "num_layers": num_layers})

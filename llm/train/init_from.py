@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llm.checkpoint.manifest import FOLDER, readable_manifests
-from llm.config.load import build_config, flatten, load_settings, merge
+from llm.config.load import ANY_SIZE, build_config, flatten, load_settings, merge
 from llm.config.schema import AUTO, ModelConfig, RunConfig
 from llm.data.mixture import Mixture
 from llm.errors import UserError
@@ -13,7 +13,7 @@ from llm.interop.settings import hf_config
 from llm.interop.stored import StoredModel, open_model
 
 
-def load_run(source: str, overrides: Sequence[str] = (), defaults: Mapping[str, Any] | None = None) -> RunConfig:
+def load_run(source: str | None, overrides: Sequence[str] = (), defaults: Mapping[str, Any] | None = None) -> RunConfig:
     """`load_config`, with the `model.*` that `init_from` supplies."""
     settings = load_settings(source, overrides, defaults)
     if not settings.get("init_from"):
@@ -21,7 +21,7 @@ def load_run(source: str, overrides: Sequence[str] = (), defaults: Mapping[str, 
     given = {key: value for key, value in settings.items() if value != AUTO or not key.startswith("model.")}
     given = {key: value for key, value in given.items() if (key, value) != ("model", None)}
     others = {key: value for key, value in given.items() if not key.startswith("model.")}
-    config = build_config({"model.dim": 1, "model.num_layers": 1} | others)
+    config = build_config(ANY_SIZE | others)
     # A run that has begun no longer needs its source.
     saved = list(readable_manifests(Path(config.out)).values())
     model = saved[-1].run_config.model if saved else open_model(config.init_from or "").config

@@ -153,7 +153,7 @@ def _announce(plan: Plan, data: Mixture, engine: Engine, changes: list[str]) -> 
         f"{count:.3g} passes over {name if passes.keys() - {name} else 'the data'}" for name, count in passes.items()
     )
     log.info(
-        f"{f'{train.minutes:g} minutes: about ' if train.minutes else ''}{plan.tokens:,} tokens in steps of "
+        f"{f'{train.minutes:.4g} minutes: about ' if train.minutes else ''}{plan.tokens:,} tokens in steps of "
         f"{plan.config.tokens_per_step:,}, which is {over}"
     )
     for change in changes:

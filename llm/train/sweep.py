@@ -35,7 +35,10 @@ def sweep(config: RunConfig, out: Path, flops: float | None, hours: float | None
     folders = [out / f"run-{number:02d}" for number in range(1, len(ladder["runs"]) + 1)]
     for folder, own in zip(folders, ladder["runs"], strict=True):
         log.info(
-            "Run %s of %d: %s", folder.name[-2:], len(folders), ", ".join(f"{k}={v:g}" for k, v in own.items() if v)
+            "Run %s of %d: %s",
+            folder.name[-2:],
+            len(folders),
+            ", ".join(f"{k}={round(v, 2):,}" for k, v in own.items() if v),
         )
         train(build_config(ladder["settings"] | own | {"out": str(folder)}), world)
     return folders
