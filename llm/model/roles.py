@@ -12,6 +12,11 @@ def layer_of(name: str) -> int:
     return int(name.partition("layers.")[2].partition(".")[0] or 0)
 
 
+def is_expert(name: str) -> bool:
+    """Of the routed ones. The shared expert is a plain SwiGLU."""
+    return ".experts." in name
+
+
 def is_frozen(name: str, config: RunConfig) -> bool:
     """A run without images leaves the whole tower alone, which weight decay would wear down."""
     if not (vision := config.model.vision):
@@ -30,6 +35,6 @@ def role_of(name: str, tied: bool) -> Role:
         return "embedding"
     if name.endswith(("norm.weight", ".bias")):
         return "gain"
-    if ".experts." in name:
+    if is_expert(name):
         return "expert"
     return "router" if name.endswith("router.weight") else "matrix"

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from llm.kernels.experts import Routing, Shared, group_multiple, order_by_expert, run_experts, scored_rows, sum_choices
 from llm.model.decoder import Decoder
+from llm.model.roles import is_expert
 from llm.parallel.collectives import all_to_all
 from llm.parallel.pieces import Cut
 from llm.parallel.weights import replace_param
@@ -17,7 +18,7 @@ def split_experts(model: Decoder, mesh: DeviceMesh) -> dict[str, Cut]:
     """Shrink the experts of a model on the meta device to this rank's. It must dispatch with `Exchange`."""
     cuts = {}
     for name, param in list(model.named_parameters()):
-        if ".experts." in name:
+        if is_expert(name):
             cuts[name] = Cut.chunks(0, len(param), mesh.get_group())
             replace_param(model, name, param[: cuts[name].length].clone())
     return cuts

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import Shard
 
 from llm.model.decoder import Decoder
+from llm.model.roles import is_expert
 from llm.parallel.collectives import sum_over
 from llm.parallel.mesh import Meshes
 from llm.parallel.pieces import Cut, Piece
@@ -55,7 +56,7 @@ class ShardedWeights:
         tied = any(model.config.tie_embeddings for model in stages.values())
         self._tied_across = meshes.pipeline if tied and TIED in self._params else None
         # Norms and routers are whole on each rank of a tensor group, and there see only a part of the tokens.
-        self._uncut = {name: None for name in self._params if name not in cuts and ".experts." not in name}
+        self._uncut = {name: None for name in self._params if name not in cuts and not is_expert(name)}
         self._pieces = {name: self._piece(name, cuts.get(name)) for name in self._params}
 
     @torch.no_grad()
