@@ -270,10 +270,10 @@ def on_ranks(size, function, *args, device="cpu"):
 
 def _rank(rank, size, folder, device, function, args):
     torch.set_num_threads(1)
-    if device == "cuda":
-        torch.cuda.set_device(rank)
-    backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
     world = World(torch.device(device, rank if device == "cuda" else None), rank, size)
+    backend, bound = ("nccl", world.device) if device == "cuda" else ("gloo", None)  # as in `World.connect`
+    if bound:
+        torch.cuda.set_device(bound)
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size, device_id=bound)
     torch.save(function(world, *args), f"{folder}/{rank}.pt")
     world.leave()
