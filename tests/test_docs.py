@@ -37,7 +37,9 @@ STAND_INS = {
     r"init_from=exported (.*)": r"init_from=exported \1 train.batch_size=4",
 }
 # These need minutes, several ranks or a data set, so only their options and settings are checked.
-UNRUN = re.compile(r"llm (quickstart|sweep|fit) |--law|parallel\.(expert|engine)|--gpus 2048|hellaswag|quickstart$")
+UNRUN = re.compile(
+    r"llm (quickstart|sweep|fit) |--law|--format onnx|parallel\.(expert|engine)|--gpus 2048|hellaswag|quickstart$"
+)
 
 
 def blocks(page, language):
@@ -89,7 +91,7 @@ def workplace(tmp_path_factory):
         run("llm train run.yaml out=runs/demo")
         run("llm train run.yaml out=runs/long train.steps=100 train.stop_at_step=2")
         run("llm export runs/demo --out exported")
-        for source, copy in (("shards", "other-shards"), ("runs/demo", "runs/a"), ("runs/demo", "runs/b")):
+        for source, copy in (("shards", "other-shards"), *(("runs/demo", f"runs/{n}") for n in ("a", "b", "tiny"))):
             shutil.copytree(source, copy)
     return folder
 
@@ -105,7 +107,7 @@ def test_the_commands_work(page, workplace, tmp_path, monkeypatch):
         for path in made:
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         run(line)
-        assert all(path.exists() for path in made), line
+        assert all(path.is_file() if path.suffix else path.is_dir() for path in made), line
     for code in blocks(page, "python"):
         if "llm.load" in code:
             exec(code, {"llm": llm})

@@ -15,8 +15,9 @@ def command(
     model: Model,
     out: Annotated[Path, typer.Option(help="A new folder, or for GGUF a new file.")],
     format: Annotated[
-        Literal["hf", "gguf", "onnx"], typer.Option(help="For transformers, llama.cpp or onnxruntime.")
-    ] = "hf",
+        Literal["hf", "gguf", "onnx"] | None,
+        typer.Option(help="For transformers, llama.cpp or onnxruntime. [default: gguf for NAME.gguf, else hf]"),
+    ] = None,
     dtype: Annotated[Literal["fp32", "bf16"], typer.Option(help="Of the weights; fp32 is exact.")] = "fp32",
     as_json: Json = False,
 ) -> None:
@@ -25,6 +26,7 @@ def command(
     from llm.interop.stored import open_model
 
     one_process("export")
+    format = format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     if not all(map(find_spec, NEEDS[format])):
         raise UserError(f"--format {format} needs the {format} extra. In the checkout, run: pip install '.[{format}]'")
     stored, out = open_model(model), user_path(out)

@@ -87,9 +87,8 @@ class Reporter(ExitStack):
             actual |= {"loss": metrics["val_loss"]} if finished and "val_loss" in metrics else {}
             for key, planned in self._run.config.plan:
                 if planned and key in actual:
-                    log.info(
-                        f"{key} is {actual[key]:,.2f}, {actual[key] / planned - 1:+.0%} from the plan's {planned:,.2f}"
-                    )
+                    value, style = actual[key], ",.0f" if planned >= 100 else ".2f"
+                    log.info(f"{key} is {value:{style}}, {value / planned - 1:+.0%} from the plan's {planned:{style}}")
 
 
 def _peak_memory(device: torch.device) -> int:
