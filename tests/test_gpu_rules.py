@@ -68,3 +68,11 @@ def test_an_error_of_nccl_keeps_its_cause():
     )
     with pytest.raises(UserError, match="system error: /dev/shm is full"), World(CPU.device, 0, 2).explaining_losses():
         raise dist.DistBackendError(message)
+
+
+def test_tasks_of_srun_are_not_taken_for_ranks(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    with pytest.raises(UserError, match="torchrun"):
+        World.detect()
+    monkeypatch.setenv("RANK", "1")
+    assert World.detect().rank == 1

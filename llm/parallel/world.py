@@ -36,6 +36,8 @@ class World:
     @classmethod
     def detect(cls) -> "World":
         """Read the launcher's variables. Nothing is connected yet, so that a bad config fails at once."""
+        if "RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+            raise UserError("srun's tasks would each work alone. Start torchrun on each node, as launch/slurm.sh does.")
         device = torch.device("cpu")
         if count := torch.cuda.device_count():  # unlike `is_available`, it also sees GPUs whose driver is too old
             index = int(os.environ.get("LOCAL_RANK", 0))

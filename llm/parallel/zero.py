@@ -24,21 +24,18 @@ from llm.model.vision import VisionBlock
 from llm.parallel.pieces import Cut, Piece
 from llm.parallel.world import DTYPES, World
 from llm.plan.counts import total_params
+from llm.plan.memory import BUCKET_ELEMENTS, zero_bucket_elements
 
 T = TypeVar("T")
-
-BUCKET_ELEMENTS = 200_000_000
 
 
 def deepspeed_config(config: RunConfig, world: World) -> dict[str, Any]:
     stage, on_gpu = int(config.parallel.engine[-1]), world.device.type == "cuda"
     block = total_params(config.model) // config.model.num_layers
-    # Stages 1 and 2 reduce a bucket owner by owner, and only the last of those overlaps the backward pass.
-    bucket = min(BUCKET_ELEMENTS, block if stage == 3 else max(1, total_params(config.model) // (2 * world.size)))
     zero: dict[str, Any] = {
         "stage": stage,
         "overlap_comm": True,
-        "reduce_bucket_size": bucket,
+        "reduce_bucket_size": zero_bucket_elements(config, world.size),
         "allgather_bucket_size": BUCKET_ELEMENTS,
         "use_multi_rank_bucket_allreduce": False,  # an all-reduce would double the traffic
         "parameter_alignment": True,  # grouped matmuls and compiled GPU kernels need weights that start at 16 bytes

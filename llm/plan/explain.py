@@ -115,6 +115,8 @@ def cautions(plan: Plan) -> list[str]:
         notes.append("The learning rate is extrapolated from small runs. `llm check` tests it.")
     if setting.device.is_gpu and setting.device.speed_factor == 1:
         notes.append("The speed rests on other stacks' published runs. `--gpu local` measures ours.")
+    if setting.num_ranks > 1 and setting.device.speed_factor != 1:
+        notes.append("One rank was timed. What several lose to each other is an estimate.")
     if setting.data_tokens is None:
         notes.append(f"No shards were read, so this assumes {setting.vocab_size} ids and unlimited text.")
     elif plan.tokens > 0.9 * MAX_PASSES * setting.data_tokens:

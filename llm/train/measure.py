@@ -12,6 +12,7 @@ from llm.config.layout import Grid
 from llm.config.schema import ParallelConfig
 from llm.data.batches import Batch, with_blank_images
 from llm.engine import build_engine
+from llm.machine import own_cores
 from llm.parallel.world import World
 from llm.plan.forecast import Plan
 from llm.plan.hardware import Device
@@ -38,6 +39,8 @@ def measured_device(plan: Plan) -> Device:
         log.warning("Not even one layer fits on this device, so its speed was not measured.")
         return device
     log.info("Timing steps of width %d%s", model.dim, ", after compiling them" * train.compile)
+    if not device.is_gpu and plan.setting.num_ranks > 1:  # they will share the cores
+        torch.set_num_threads(max(1, own_cores() // plan.setting.num_ranks))
     engine, rng = build_engine(proxy, world), np.random.default_rng(0)
 
     def step() -> float:

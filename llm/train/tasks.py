@@ -18,7 +18,8 @@ from llm.infer.language_model import LanguageModel
 from llm.infer.likelihood import batch_tokens
 from llm.infer.tasks import Tasks
 from llm.interop.prompts import as_in_shards
-from llm.model.decoder import Decoder
+from llm.kernels import attention
+from llm.model.decoder import Decoder, Kernels
 from llm.parallel.device import describe_device
 from llm.parallel.world import World
 from llm.plan.counts import total_params
@@ -109,7 +110,7 @@ def _dtype(run: Run) -> torch.dtype:
 def _whole_model(run: Run) -> LanguageModel:
     world, pieces, working = run.world, run.engine.weights.pieces(), run.engine.weights.working()
     with torch.device("meta"):
-        model = Decoder(run.config.model).requires_grad_(False)
+        model = Decoder(run.config.model, Kernels(attention.fused)).requires_grad_(False)
     weights = {}
     for name, param in model.named_parameters():
         if world.size == 1:  # the run's own tensors serve, where they are of the right kind
