@@ -41,6 +41,7 @@ REAL = (
     "2 tiny dim=384 num_layers=4 num_experts=0 seq_len=256 batch_size=4 engine=zero1",
     "2 tiny dim=384 num_layers=4 num_experts=0 seq_len=256 batch_size=4 engine=zero2",
     "2 tiny dim=384 num_layers=4 num_experts=0 seq_len=256 batch_size=4 engine=zero3",
+    *(f"2 tiny dim=256 num_layers=8 seq_len=128 batch_size=12 micro_batch_size=2 engine=zero{n}" for n in (1, 2, 3)),
 )
 DRY = (
     "512 llama4-scout train.tokens=1T",

@@ -28,3 +28,14 @@ def test_version_1(tmp_path, monkeypatch):
     train(load_config("run/config.yaml", ["train.stop_at_step=null", "checkpoint.mirror=null"]), CPU)
     for out in ("run", "fetched"):
         assert [line["loss"] for line in metrics(out)[6:]] == pytest.approx(expected["next_losses"], rel=1e-5)
+
+
+def test_version_2_with_images(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(ROOT / "tests" / "format_2", tmp_path / "copy"))
+    shards = ShardSet(folder / "shards")
+    assert sorted(stored(shards, "train") + stored(shards, "val")) == sorted(prose(i, 10) for i in range(12))
+    assert sum(len(list(split.images(0, split.num_tokens))) for split in shards.splits.values()) == 12
+
+    train(load_config("run/config.yaml", ["train.stop_at_step=null"]), CPU)
+    expected = json.loads((folder / "expected.json").read_text())["next_losses"]
+    assert [line["loss"] for line in metrics("run")[3:]] == pytest.approx(expected, rel=1e-5)
