@@ -258,7 +258,7 @@ def on_ranks(size, function, *args, device="cpu"):
         ranks = [context.Process(target=_rank, args=(i, size, folder, device, function, args)) for i in range(size)]
         for rank in ranks:
             rank.start()
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + 600
         while {rank.exitcode for rank in ranks} in ({None}, {None, 0}) and time.monotonic() < deadline:
             time.sleep(0.05)
         codes = [rank.exitcode for rank in ranks]

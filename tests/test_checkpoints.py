@@ -88,7 +88,7 @@ def test_training_goes_on_during_a_save_which_holds_the_state_of_its_own_step(ru
 
 def scripted_validation(monkeypatch, losses):
     losses = iter(losses)
-    monkeypatch.setattr(loop, "evaluate", lambda *args: dict.fromkeys(("val_loss", "val_bpb"), next(losses)))
+    monkeypatch.setattr(loop, "validate", lambda *args: dict.fromkeys(("val_loss", "val_bpb"), next(losses)))
 
 
 def test_the_latest_and_the_best_are_kept(run, tmp_path, monkeypatch):
