@@ -67,8 +67,8 @@ def test_compiled_gradients_equal_the_plain_ones_and_nothing_recompiles(precisio
         assert relative_error(actual[name], tensor) < (1e-4 if precision == "fp32" else 5e-2), name
     with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
         engine.accumulate(share(random_batch(seed=1, documents=documents), CPU, 3))
-    calls = sum(event.name == "llm::grouped_linear" for event in profile.events())
-    assert calls == 2 * 2 * (6 if recompute == "full" else 4) or (recompute == "full" and calls == 2 * 2 * 5)
+    calls = sum(event.name == "aten::_grouped_mm" for event in profile.events())
+    assert calls / (2 * 2) in ((7, 8) if recompute == "full" else (6,))
 
 
 def test_recomputation_keeps_less():
