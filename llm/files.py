@@ -1,4 +1,4 @@
-"""Writing folders so that a crash leaves nothing half-made, and nobody's files are overwritten."""
+"""Stored files: writing them so that none is left half-made or overwritten, and holding them to their manifests."""
 
 import hashlib
 import json
@@ -51,12 +51,21 @@ def exclusive(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def finished_names(folder: Path) -> set[str]:
+    """What it holds, beside locks and unfinished work."""
+    return {path.name for path in folder.glob("*") if not path.name.startswith((STAGING, LOCK))}
+
+
+def folder_taken(out: Path) -> UserError:
+    return UserError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
+
+
 @contextmanager
 def new_folder(out: Path, last: str) -> Iterator[Path]:
     """Yield a staging folder whose files move into `out` on success, the file named `last` after all the others."""
     existed = out.exists()
     if existed and (not out.is_dir() or {path.name for path in out.iterdir()} - {STAGING, LOCK}):
-        raise UserError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
+        raise folder_taken(out)
     staging = out / STAGING
     try:
         with exclusive(out):

@@ -54,7 +54,7 @@ def make(tokenizer, tmp_path_factory):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Small files are then divided, as large ones are."""
-    for module in ("sources", "parts", "token_files"):
+    for module in ("sources", "tasks", "token_files"):
         monkeypatch.setattr(f"llm.prep.{module}.PIECE_BYTES", 1000)
     monkeypatch.setattr("llm.prep.token_files.SCAN", 97)
     monkeypatch.setattr("llm.prep.shard.SHARD_TOKENS", 3000)

@@ -17,7 +17,7 @@ import pytest
 
 from llm.data.shards import ShardSet
 from llm.errors import UserError
-from llm.prep import parts, shard
+from llm.prep import shard, tasks
 from tests.support import ROOT, prose, stored, write_jsonl
 
 TEXTS = [prose(i % 50) for i in range(60)]
@@ -83,7 +83,7 @@ def test_a_disk_without_locks_is_named(make, text, monkeypatch):
 
 
 def test_finished_work_outlives_a_broken_record(make, text, tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "PART_CHARS", 2000)
+    monkeypatch.setattr(tasks, "PART_CHARS", 2000)
     bad, out, encoded, encode = tmp_path / "b.jsonl.gz", tmp_path / "out", [], shard.BulkEncoder.__call__
     bad.write_bytes(gzip.compress(text.read_bytes() + b"broken\n"))
     with pytest.raises(UserError, match=r"b\.jsonl\.gz, line 61"):

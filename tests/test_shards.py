@@ -8,7 +8,7 @@ import tokenizers
 from llm.data.shards import Shard, ShardManifest, ShardSet, Split, token_dtype
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
-from llm.prep import assemble, dedup, parts, readers, shard
+from llm.prep import assemble, dedup, readers, shard, tasks
 from llm.prep.bpe import EOS, train_bpe
 from llm.prep.encode import find_tokenizer
 from llm.prep.sources import Corpus
@@ -66,7 +66,7 @@ def test_a_long_file_is_one_document_with_the_whole_texts_ids(make, tokenizer, t
 
 def test_duplicates_are_dropped_across_inputs_and_all_is_accounted_for(make, tmp_path, monkeypatch):
     monkeypatch.setattr(dedup, "BUCKET_DOCUMENTS", 50)
-    monkeypatch.setattr(parts, "PART_CHARS", 20_000)
+    monkeypatch.setattr(tasks, "PART_CHARS", 20_000)
     books = [prose(0, 200_000), prose(0, 200_000) + " and more"]
     texts = [*(prose(i % 170) for i in range(300)), "", *books, books[0]]
     files = [write_jsonl(tmp_path / f"{n}.jsonl", texts[n::2]) for n in range(2)]

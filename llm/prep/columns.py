@@ -77,6 +77,7 @@ def _arrow(file: File, stream: BinaryIO, share: Share, wanted: Wanted) -> Iterat
         return
     span, start = share.range(file.size), 0
     for number, batch in enumerate(table):
-        yield from [sliced(number, batch)] if start in span else []
+        if start in span:
+            yield sliced(number, batch)
         if (start := source.tell()) >= span.stop:
             break

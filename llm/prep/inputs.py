@@ -121,7 +121,9 @@ def _expand_url(url: str) -> list[list[File]]:
         for name, info in sorted(listing.items())
         if info["type"] == "file" and "/." not in name.removeprefix(path.partition("*")[0].rstrip("/"))
     ]
-    return [[file] for file in files] if glob.has_magic(path) else [files] * bool(files)
+    if glob.has_magic(path):
+        return [[file] for file in files]
+    return [files] if files else []
 
 
 def _described(url: str, info: dict[str, Any]) -> File:

@@ -1,16 +1,13 @@
-"""Encoding a task's documents into parts: ids without separators, and an index of the units that they come from.
+"""A part: ids without separators, and an index of the units that they come from.
 
 A unit is a document or, of a long one, a passage. Nothing is left out or assigned to a split yet, so a part depends on
-no other input, and a job that is started again keeps it.
+no other input.
 """
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,19 +15,11 @@ import numpy as np
 from pydantic import BaseModel
 
 from llm.data.shards import token_dtype
-from llm.data.tokenizer import Tokenizer
-from llm.errors import UserError
-from llm.files import flush, replace_text
+from llm.files import flush
 from llm.prep.encode import BulkEncoder
-from llm.prep.inputs import PIECE_BYTES
-from llm.prep.passages import Cutting
-from llm.prep.pictures import Illustrated, Stored
-from llm.prep.records import Broken, Text
-from llm.prep.sources import Corpus, Document, Piece
-from llm.prep.token_files import Ids, TokenSource
+from llm.prep.pictures import Stored
 
 BATCH_CHARS = 1 << 21
-PART_CHARS = 1 << 28
 UNIT_CHARS = 256  # what a unit counts for beside its text, so that a batch or a part of tiny ones is bounded too
 CHARS_PER_ID = 4
 UNIT = np.dtype([("hash", "<u8"), ("more_hash", "<u8"), ("tokens", "<u4"), ("chars", "<u4"), ("opens", "?")])
@@ -49,14 +38,8 @@ class Part(BaseModel):
 
     def contents(self, folder: Path) -> list[Path]:
         """Its ids and, if it has images, their files and an IMAGE for each."""
-        return [
-            folder / f"{self.name}.{suffix}" for suffix in ("ids", "files", "images")[: 3 if self.image_bytes else 1]
-        ]
-
-
-class Progress(BaseModel):
-    parts: list[Part] = []
-    finished: bool = False
+        suffixes = ("ids", "files", "images") if self.image_bytes else ("ids",)
+        return [folder / f"{self.name}.{suffix}" for suffix in suffixes]
 
 
 class Unit(NamedTuple):
@@ -64,95 +47,7 @@ class Unit(NamedTuple):
     before: str | None  # the text just before it, or None where it opens its document
 
 
-@dataclass(frozen=True)
-class Task:
-    pieces: tuple[Piece, ...]
-    cutting: Cutting
-    tokenizer: str  # its fingerprint
-
-    @cached_property
-    def key(self) -> str:
-        return hashlib.sha256(repr(self).encode(errors="replace")).hexdigest()[:24]
-
-    @property
-    def size(self) -> int:
-        return sum(piece.work for piece in self.pieces)
-
-    def progress(self, folder: Path) -> Progress:
-        path = folder / f"{self.key}.json"
-        return Progress.model_validate_json(path.read_bytes()) if path.exists() else Progress()
-
-    def usable_progress(self, folder: Path, skip_bad: bool) -> Progress:
-        progress = self.progress(folder)
-        allowed = skip_bad or all(set(part.skipped) <= {"empty"} for part in progress.parts)
-        return (
-            progress
-            if allowed and all(path.exists() for part in progress.parts for path in part.contents(folder))
-            else Progress()
-        )
-
-
-def tasks_of(corpus: Corpus, cutting: Cutting, tokenizer: Tokenizer) -> list[Task]:
-    """Small files of text go together."""
-    groups: list[list[Piece]] = []
-    room = 0
-    for piece in corpus.pieces():
-        size = PIECE_BYTES + 1 if isinstance(piece.source, TokenSource) else piece.work + 4096
-        if size > room:
-            groups.append([])
-            room = PIECE_BYTES
-        groups[-1].append(piece)
-        room -= size
-    return [Task(tuple(group), cutting, tokenizer.fingerprint) for group in groups]
-
-
-def encode_task(task: Task, folder: Path, encode: BulkEncoder, skip_bad: bool) -> None:
-    progress = task.usable_progress(folder, skip_bad)
-    record = folder / f"{task.key}.json"
-    if not progress.parts:  # it must not vouch for files that are being written again
-        record.unlink(missing_ok=True)
-    documents = (document for piece in task.pieces for document in piece.read())
-    remaining = islice(documents, sum(part.documents for part in progress.parts), None)
-    while not progress.finished:
-        with _PartWriter(folder, f"{task.key}-{len(progress.parts)}", encode) as writer:
-            for document in remaining:
-                if not isinstance(units := _read(document, task.cutting), Broken):
-                    writer.add(units)
-                elif skip_bad:
-                    writer.add((), units.reason)
-                else:
-                    raise units.error()
-                if writer.chars >= PART_CHARS:
-                    break
-            else:
-                progress.finished = True
-            progress.parts.append(writer.finish())
-        replace_text(record, progress.model_dump_json())
-
-
-def _read(document: Document, cutting: Cutting) -> Iterable[Unit] | Broken:
-    if not isinstance(document, Illustrated):
-        return document if isinstance(document, Broken) else _units(document, cutting)
-    try:
-        return [Unit(document.loaded(), None)]
-    except UserError as error:
-        return Broken("bad image", document.place, str(error).rstrip("."))
-
-
-def _units(document: Text | Ids, cutting: Cutting) -> Iterator[Unit]:
-    before = None
-    if isinstance(document, Ids):
-        whole = CHARS_PER_ID * len(document.span) <= cutting.whole_chars
-        for ids in document.runs(max(1, len(document.span) if whole else cutting.passage_chars // CHARS_PER_ID)):
-            yield Unit(ids.astype("<u4"), before)
-            before = ""
-        return
-    for passage in cutting.passages(document):
-        yield Unit(passage, before)
-        before = passage[-2:]
-
-
-class _PartWriter(ThreadPoolExecutor):
+class PartWriter(ThreadPoolExecutor):
     """Each batch is encoded and written while the next is read."""
 
     def __init__(self, folder: Path, name: str, encode: BulkEncoder) -> None:
@@ -178,18 +73,21 @@ class _PartWriter(ThreadPoolExecutor):
 
     def finish(self) -> Part:
         self._send()
-        self._send()
-        self._append(ids=b"", units=b"")
+        self._wait()
+        self._append(ids=b"", units=b"")  # an empty part has its files too
         for path in self._paths:
             flush(path)
         return self._part.model_copy(update={"skipped": dict(self._skipped)})
 
     def _send(self) -> None:
         index = _index(self._batch)
-        if self._writing:
-            self._writing.result()
+        self._wait()
         self._writing = self.submit(self._write, self._batch, index) if self._batch else None
         self._batch, self._sent_chars = [], self.chars
+
+    def _wait(self) -> None:
+        if self._writing:
+            self._writing.result()
 
     def _write(self, batch: list[Unit], index: np.ndarray) -> None:
         contents: list = [unit.content for unit in batch]
@@ -227,9 +125,8 @@ class _PartWriter(ThreadPoolExecutor):
 
     def _append(self, **contents: bytes) -> None:
         for suffix, data in contents.items():
-            with (path := self._folder / f"{self._part.name}.{suffix}").open(
-                "ab" if path in self._paths else "wb"
-            ) as file:
+            path = self._folder / f"{self._part.name}.{suffix}"
+            with path.open("ab" if path in self._paths else "wb") as file:
                 file.write(data)
             self._paths.add(path)
 

@@ -51,7 +51,7 @@ def read_file(file: File, share: Share, options: Options) -> Iterator[Record]:
         elif file.kind in TABLES:
             yield from _table(file, options)
         elif file.kind in JSON_LINES:
-            yield from (_json_array if _is_array(file) else partial(_json_lines, share=share))(file, options)
+            yield from _json_array(file, options) if _is_array(file) else _json_lines(file, options, share)
         elif file.kind == ".tar":
             yield from _samples(file, options)
         elif options.separator:
@@ -90,15 +90,18 @@ def _separated(file: File, separator: str) -> Iterator[Record]:
         *pieces, rest = (rest + block).split(separator) if block else (rest, "")
         for piece in pieces:
             bad = first_bad(piece)
-            if overlong or len(piece) > MAX_RECORD:
-                yield from [] if overlong else [too_long(partial(place_in, file, "line", line))]
+            if overlong:
+                pass  # the end of a document that has been reported
+            elif len(piece) > MAX_RECORD:
+                yield too_long(partial(place_in, file, "line", line))
             elif bad is not None:
                 yield not_utf8(partial(place_in, file, "line", line + piece.count("\n", 0, bad)))
             elif piece and not piece.isspace():
                 yield (piece.strip("\n"),)
             line, overlong = line + piece.count("\n") + separator.count("\n"), False
         if len(rest) > MAX_RECORD + len(separator):
-            yield from [] if overlong else [too_long(partial(place_in, file, "line", line))]
+            if not overlong:
+                yield too_long(partial(place_in, file, "line", line))
             line, rest, overlong = line + rest.count("\n", 0, -len(separator)), rest[-len(separator) :], True
 
 

@@ -51,7 +51,7 @@ def from_record(record: Any, options: Options, place: Place, file: File | None =
         return Broken("no text field", place, f"`{field}` holds {type(value).__name__}, not text. Check --text-field")
     if len(text := value or "") > MAX_RECORD:
         return too_long(place)
-    if ("image" not in record and "images" not in record) or not (options.images or field not in record):
+    if ("image" not in record and "images" not in record) or (field in record and not options.images):
         return (_repaired(text),)
     try:
         parts = pictures.record_parts(record, text, file, options.images) or [text]
@@ -61,7 +61,7 @@ def from_record(record: Any, options: Options, place: Place, file: File | None =
 
 
 def wanted_columns(names: Iterable[str], options: Options) -> list[str]:
-    """None, if they hold no documents."""
+    """Empty if they hold no documents."""
     names = list(names)
     if options.text_field not in names and not _is_interleaved(names):
         return []

@@ -20,15 +20,15 @@ from llm.data import tokenizer as tokenizer_files
 from llm.data.shards import SPLITS, ShardManifest, ShardSet, token_dtype
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
-from llm.files import LOCK, MANIFEST, STAGING, exclusive, flush, replace_text
+from llm.files import MANIFEST, STAGING, exclusive, finished_names, flush, folder_taken, replace_text
 from llm.machine import own_cores
 from llm.prep.assemble import Assembled, Placed, Rules, assemble
 from llm.prep.dedup import mark_duplicates
 from llm.prep.encode import BulkEncoder
-from llm.prep.parts import Task, encode_task, tasks_of
 from llm.prep.passages import Cutting
 from llm.prep.sources import Corpus
 from llm.prep.split import choose_threshold
+from llm.prep.tasks import Task, encode_task, tasks_of
 from llm.prep.team import Chore, Team
 
 VAL_FRACTION = 0.01
@@ -74,9 +74,8 @@ class Workshop:
 
     def assemble(self, group: list[Placed], number: int, rules: Rules) -> None:
         if not (record := self.folder / f"{number}.json").exists():
-            replace_text(
-                record, assemble(group, number, rules, self.tokenizer, self.parts, self.folder).model_dump_json()
-            )
+            assembled = assemble(group, number, rules, self.tokenizer, self.parts, self.folder)
+            replace_text(record, assembled.model_dump_json())
         for placed in group:
             for path in placed.part.contents(self.parts):
                 path.unlink(missing_ok=True)
@@ -118,7 +117,7 @@ def write_shards(
     shop = Workshop(out, hashlib.sha256(request).hexdigest()[:24], tokenizer, skip_bad)
     existed = out.exists()
     if _is_published(out, shop.request) and not (together or (out / STAGING).exists()):
-        raise _taken(out)
+        raise folder_taken(out)
     try:
         with nullcontext() if together else exclusive(out):
             try:
@@ -141,17 +140,13 @@ def _clear(shop: Workshop) -> None:
     shutil.rmtree(shop.out / STAGING, ignore_errors=True)
 
 
-def _taken(out: Path) -> UserError:
-    return UserError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
-
-
 def _is_published(out: Path, request: str) -> bool:
     """Refuses a folder that holds anything but this job's work."""
     if out.is_file():
-        raise _taken(out)
-    names = {path.name for path in out.glob("*") if not path.name.startswith((STAGING, LOCK))}
+        raise folder_taken(out)
+    names = finished_names(out)
     if names and not ((out / REQUEST).is_file() and (out / REQUEST).read_text("ascii") == request):
-        raise _taken(out)
+        raise folder_taken(out)
     return MANIFEST in names
 
 
@@ -189,7 +184,8 @@ def _work(
             _clear(shop)
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in manifest.skipped.items())
             what = "--val" if manifest.splits["train"] else "The input"
-            raise UserError(f"{what} holds no text{f' to store; skipped: {reasons}' if reasons else ''}.")
+            detail = f" to store; skipped: {reasons}" if reasons else ""
+            raise UserError(f"{what} holds no text{detail}.")
         team.do([Chore("publish", "publish", (manifest,))])
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llm.errors import UserError
-from llm.prep import hub, pictures, readers, token_files
+from llm.prep import hub, pictures, readers, token_formats
 from llm.prep.hub import HubSource
 from llm.prep.inputs import PIECE_BYTES, File, expand, find_file
 from llm.prep.pictures import Illustrated
@@ -44,10 +44,10 @@ class FileSource:
     @cached_property
     def work(self) -> int:
         """In bytes. A list of images' paths stands for far more than its own."""
-        may_list = (
-            self.options.images and self.file.kind in readers.JSON_LINES and self.size > PIECE_BYTES // LIST_FACTOR
-        )
-        return self.size * (LIST_FACTOR if may_list and isinstance(_first(self.file, self.options), Illustrated) else 1)
+        may_list = self.options.images and self.file.kind in readers.JSON_LINES
+        if may_list and self.size > PIECE_BYTES // LIST_FACTOR:
+            return self.size * (LIST_FACTOR if isinstance(_first(self.file, self.options), Illustrated) else 1)
+        return self.size
 
     @property
     def num_pieces(self) -> int:
@@ -99,13 +99,13 @@ class Corpus:
             else:
                 found |= {file.identity: file for file in _files(name, options)}
         sources: list[Source] = []
-        for are_ids, run in groupby(found.values(), lambda item: getattr(item, "kind", "") in token_files.KINDS):
+        for are_ids, run in groupby(found.values(), lambda item: getattr(item, "kind", "") in token_formats.KINDS):
             if not are_ids:
                 sources += [FileSource(item, options) if isinstance(item, File) else item for item in run]
             elif vocabulary is None:
                 raise UserError(f"{next(run)} holds ids, not text. Give it to `llm shard`, with its tokenizer.")
             else:
-                sources += token_files.token_sources([item for item in run if isinstance(item, File)], vocabulary)
+                sources += token_formats.token_sources([item for item in run if isinstance(item, File)], vocabulary)
         return cls(sources)
 
     def check_options(self, text_field: str, separator: str | None) -> None:
@@ -143,12 +143,13 @@ def _unbraced(name: str) -> list[str]:
 
 
 def _files(name: str, options: Options) -> list[File]:
-    groups = [group for each in _unbraced(name) for group in expand(each)] or [
-        [file] for file in [find_file(f"{name}.bin")] if file
-    ]  # Megatron's are named so
+    groups = [group for each in _unbraced(name) for group in expand(each)]
+    if not groups and (megatron := find_file(f"{name}.bin")):  # which names its files without the suffix
+        groups = [[megatron]]
     if not groups:
         raise UserError(f"{File(name, 0, '')}: no such file or folder.")
-    files = [file for group in groups for file in _data_among(group, name, options) if not token_files.is_sidecar(file)]
+    data = (file for group in groups for file in _data_among(group, name, options))
+    files = [file for file in data if not token_formats.is_sidecar(file)]
     if not files:
         raise UserError(f"{groups[0][0]} only describes a file of ids. Give that file.")
     for file in files:
@@ -163,10 +164,10 @@ def _data_among(files: list[File], folder: str, options: Options) -> list[File]:
     """A data set's folder also holds its README and its metadata, which are not training text."""
     files = [file for file in files if file.kind not in pictures.KINDS] or files[:1]  # records may name those
     kinds, paths = {file.kind for file in files}, {file.path for file in files}
-    main = next((group for group in (RECORDS, token_files.KINDS, readers.TABLES, {".tar"}) if group & kinds), None)
+    main = next((group for group in (RECORDS, token_formats.KINDS, readers.TABLES, {".tar"}) if group & kinds), None)
     if any(file.kind == ".json" and file.codec for file in files):  # as C4's are named
         main = RECORDS
-    if main is token_files.KINDS and (texts := [f for f in files if f.kind in TEXTS and not _is_about(f)]):
+    if main is token_formats.KINDS and (texts := [f for f in files if f.kind in TEXTS and not _is_about(f)]):
         raise UserError(
             f"{folder} holds both ids and text, such as {texts[0].path.name}. Name the files that you mean."
         )
@@ -179,9 +180,9 @@ def _data_among(files: list[File], folder: str, options: Options) -> list[File]:
     def is_data(file: File) -> bool:
         if file.kind == ".parquet" and file.path.with_suffix(".tar") in paths:  # img2dataset's metadata
             return False
-        if file.kind in main or token_files.is_sidecar(file):
+        if file.kind in main or token_formats.is_sidecar(file):
             return True
-        if main is token_files.KINDS or _is_about(file):
+        if main is token_formats.KINDS or _is_about(file):
             return False
         return bool(file.kind == ".txt" or file.codec) or (not readers.is_plain_text(file) and has_text(file))
 

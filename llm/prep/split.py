@@ -5,6 +5,7 @@ document matters. Only when that would leave a small corpus lopsided is a rule f
 """
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +17,17 @@ TOLERANCE = 4  # the held-out share may be off by this factor
 MAX_KEPT = 1 << 20  # of the lowest hashes
 
 
+class _Survey(NamedTuple):
+    hashes: np.ndarray  # the lowest
+    sizes: np.ndarray  # of the text under each
+    total: int  # of all text
+
+
 def choose_threshold(indexes: Callable[[Cutting], Iterable[np.ndarray]], fraction: float) -> tuple[Cutting, int]:
     """`indexes` encodes the corpus under a cutting, and gives the index of each part."""
-    plain, first = max(1, int(fraction * 2**64)) if fraction else 0, indexes(Cutting())
-    if not plain or not (survey := _survey(first, plain)) or not survey[2]:
+    plain = max(1, int(fraction * 2**64)) if fraction else 0
+    encoded = indexes(Cutting())  # the corpus must be encoded even if nothing is held out
+    if not plain or not (survey := _survey(encoded, plain)) or not survey.total:
         return Cutting(), plain
     hashes, sizes, total = survey
     for threshold in (plain, _quantile(hashes, sizes, fraction * total)):
@@ -31,14 +39,14 @@ def choose_threshold(indexes: Callable[[Cutting], Iterable[np.ndarray]], fractio
     # A few long documents, or one: hold out passages, shorter ones if there are too few to choose from.
     size = min(PASSAGE_CHARS, max(total // ENOUGH, 256))
     while size:
-        if (survey := _survey(indexes(Cutting(0, size)), 0)) and len(survey[0]) > 1:
-            return Cutting(0, size), _quantile(*survey[:2], fraction * total)
+        if (survey := _survey(indexes(Cutting(0, size)), 0)) and len(survey.hashes) > 1:
+            return Cutting(0, size), _quantile(survey.hashes, survey.sizes, fraction * total)
         size //= 4
     raise UserError("The input has too little distinct text to hold any out. Add text, or pass --val-fraction 0.")
 
 
-def _survey(indexes: Iterable[np.ndarray], threshold: int) -> tuple[np.ndarray, np.ndarray, int] | None:
-    """The lowest hashes, the text under each, and all text. None as soon as the threshold is known to be sound."""
+def _survey(indexes: Iterable[np.ndarray], threshold: int) -> _Survey | None:
+    """None as soon as the threshold is known to be sound."""
     hashes, sizes, total = np.empty(0, np.uint64), np.empty(0, np.int64), 0
     for index in indexes:
         total += int(index["chars"].sum())
@@ -48,7 +56,7 @@ def _survey(indexes: Iterable[np.ndarray], threshold: int) -> tuple[np.ndarray, 
         if ENOUGH <= hashes.searchsorted(np.uint64(threshold)) <= len(hashes) - ENOUGH:
             return None
         hashes, sizes = hashes[:MAX_KEPT], sizes[:MAX_KEPT]
-    return hashes, sizes, total
+    return _Survey(hashes, sizes, total)
 
 
 def _quantile(hashes: np.ndarray, sizes: np.ndarray, wanted: float) -> int:

@@ -51,7 +51,10 @@ class Team(ExitStack):
         for waiting in (False, True):
             taken = []
             for chore, done in self._attempts(chores, waiting):
-                on_done(chore) if done else taken.append(chore)
+                if done:
+                    on_done(chore)
+                else:
+                    taken.append(chore)
             chores = taken
 
     def _attempts(self, chores: list[Chore], waiting: bool) -> Iterator[tuple[Chore, bool]]:

@@ -9,7 +9,7 @@ from llm.config.load import build_config, flatten
 from llm.config.schema import RunConfig
 from llm.data.mixture import Mixture
 from llm.errors import UserError
-from llm.files import LOCK, STAGING, replace_text
+from llm.files import finished_names, folder_taken, replace_text
 from llm.parallel.world import World
 from llm.plan.forecast import Plan
 from llm.plan.ladder import SIZED, plan_ladder
@@ -34,12 +34,8 @@ def sweep(config: RunConfig, out: Path, flops: float | None, hours: float | None
     ladder = world.on_main(lambda: _ladder(config, data, out, {"flops": flops, "hours": hours}, world))
     folders = [out / f"run-{number:02d}" for number in range(1, len(ladder["runs"]) + 1)]
     for folder, own in zip(folders, ladder["runs"], strict=True):
-        log.info(
-            "Run %s of %d: %s",
-            folder.name[-2:],
-            len(folders),
-            ", ".join(f"{k}={round(v, 2):,}" for k, v in own.items() if v),
-        )
+        sizes = ", ".join(f"{key}={round(value, 2):,}" for key, value in own.items() if value)
+        log.info("Run %s of %d: %s", folder.name[-2:], len(folders), sizes)
         train(build_config(ladder["settings"] | own | {"out": str(folder)}), world)
     return folders
 
@@ -50,8 +46,8 @@ def _ladder(config: RunConfig, data: Mixture, out: Path, budget: dict[str, Any],
         if (ladder := json.loads((out / LADDER).read_bytes()))["request"] != request:
             raise UserError(f"{out} holds a sweep of another config or budget. Choose another --out.")
         return ladder
-    if out.is_file() or any(not path.name.startswith((STAGING, LOCK)) for path in out.glob("*")):
-        raise UserError(f"{out} already exists and is not an empty folder. Choose another --out.")
+    if out.is_file() or finished_names(out):
+        raise folder_taken(out)
     setting = local_setting(world, data)
     whole = Plan(resolve(config, setting), setting)
     settings = {key: value for key, value in flatten(config.to_dict()).items() if not key.startswith(SIZED)}
@@ -76,6 +72,7 @@ def _ladder(config: RunConfig, data: Mixture, out: Path, budget: dict[str, Any],
         times = seconds(runs)
         minutes = [TIME_MARGIN * 60 * hours * time / sum(times) for time in times]
         runs = [own | {"train.steps": None, "train.minutes": time} for own, time in zip(runs, minutes, strict=True)]
+    ladder = {"request": request, "settings": settings, "runs": runs}
     out.mkdir(parents=True, exist_ok=True)
-    replace_text(out / LADDER, json.dumps(ladder := {"request": request, "settings": settings, "runs": runs}, indent=1))
+    replace_text(out / LADDER, json.dumps(ladder, indent=1))
     return ladder
