@@ -72,6 +72,7 @@ def test_the_standard_library_is_a_readable_corpus():
         ("train tiny out=run data.path=SHARDS model.dimm=3", "Did you mean model.dim?"),
         ("train tiny out=run data.path=SHARDS model.num_kv_heads=3", "does not divide"),
         ("train llama4-scout out=run data.path=SHARDS", "GiB"),
+        ("quickstart --text-field body", "--text-field is for records"),
         ("train nothing.yaml", "neither a config file nor a preset"),
         ("tokenizer nothing.txt --vocab-size 300 --out tok", "nothing.txt: no such file"),
         ("tokenizer TEXT --vocab-size 50000 --out tok", "yields only"),

@@ -26,6 +26,7 @@ def command(
     from llm.prep.sources import Corpus
 
     corpus = Corpus.find(inputs, text_field, images=False) if inputs else None
+    (corpus or Corpus([])).check_options(text_field, separator=None)
 
     import llm
     from llm.data.shards import ShardSet
