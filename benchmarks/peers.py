@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from llm.config.schema import RunConfig
 from llm.data.batches import Batch
-from llm.engine.base import StepResult, squared_norm, to_device
+from llm.engine.norms import squared_norm
+from llm.engine.results import StepResult
 from llm.interop.settings import hf_config
+from llm.parallel.inputs import to_device
 from llm.parallel.weights import LocalWeights
 from llm.parallel.world import DTYPES, World
 from llm.parallel.zero import connect_deepspeed

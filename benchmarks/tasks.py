@@ -21,8 +21,8 @@ import torch
 from lm_eval.models.huggingface import HFLM
 
 import llm
-from llm.infer.evaluate import compute_here
 from llm.infer.harness import Backend
+from llm.infer.jobs import compute_here
 from llm.infer.likelihood import batch_tokens
 from llm.infer.tasks import Tasks
 

@@ -1,4 +1,4 @@
-"""The one exception that users are meant to see."""
+"""The exceptions that end a command with a message, and without a traceback."""
 
 
 class UserError(ValueError):

@@ -18,8 +18,8 @@ from typer.testing import CliRunner
 import llm
 from llm.cli.app import app
 from llm.errors import UserError
-from llm.infer.evaluate import compute_here
 from llm.infer.harness import Backend
+from llm.infer.jobs import compute_here
 from llm.infer.language_model import LanguageModel
 from llm.infer.likelihood import rows_of
 from llm.infer.tasks import Tasks

@@ -74,7 +74,8 @@ class File(BaseModel):
     @property
     def place(self) -> str:
         """Inside the checkpoint's folder, whatever the manifest says."""
-        return f"{tokenizer.FOLDER}/" * (self.group == tokenizer.FOLDER) + Path(self.name).name
+        name = Path(self.name).name
+        return f"{tokenizer.FOLDER}/{name}" if self.group == tokenizer.FOLDER else name
 
 
 class CheckpointManifest(BaseModel):

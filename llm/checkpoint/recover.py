@@ -28,7 +28,8 @@ def recover(run: Path, mirror: Mirror | None, skips: Skips, world: World, up_to:
         try:
             checkpoint = Checkpoint(folder) if folder else _fetch(run, mirror, step, skips, world)
             if checkpoint is None or checkpoint.manifest.position.undone_by(skips):
-                undone += [folder] if folder else []
+                if folder:
+                    undone.append(folder)
                 continue
             found = verify(checkpoint, world)
             break
@@ -37,10 +38,8 @@ def recover(run: Path, mirror: Mirror | None, skips: Skips, world: World, up_to:
     if damaged and not found:
         raise UserError(f"{' '.join(damaged.values())} The run has no other checkpoint, and nothing was changed.")
     world.on_main(partial(_tidy, run, damaged, undone, found))
-    if found:
-        found.folder = (
-            checkpoint_folder(run, found.manifest.position.step) if found.folder.name == STAGING else found.folder
-        )
+    if found and found.folder.name == STAGING:  # rank 0 has moved it
+        found.folder = checkpoint_folder(run, found.manifest.position.step)
     return found
 
 
@@ -72,7 +71,12 @@ def _fetch(run: Path, mirror: Mirror | None, step: int, skips: Skips, world: Wor
     log.info("Fetching step %d from %s", step, mirror.url)
     world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
     names = [MANIFEST, *manifest.places][world.rank :: world.size]
-    world.together(lambda: [mirror.get(f"{mirror.folder(step)}/{name}", staging / name) for name in names])  # type: ignore[func-returns-value]
+
+    def download() -> None:
+        for name in names:
+            mirror.get(f"{mirror.folder(step)}/{name}", staging / name)
+
+    world.together(download)
     return Checkpoint(staging)
 
 
@@ -90,4 +94,4 @@ def _tidy(run: Path, damaged: dict[Path | None, str], undone: list[Path], found:
 
 
 def _damaged_name(folder: Path, number: int) -> Path:
-    return folder.with_name(f"damaged-{f'{number}-' if number > 1 else ''}{folder.name}")
+    return folder.with_name(f"damaged-{number}-{folder.name}" if number > 1 else f"damaged-{folder.name}")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from llm.checkpoint.manifest import Checkpoint, File
 from llm.errors import UserError
-from llm.parallel.pieces import Piece
+from llm.parallel.pieces import Piece, box_slices
 
 
 def write_tensors(folder: Path, group: str, pieces: Mapping[str, Piece], rank: int) -> list[File]:
@@ -25,7 +25,8 @@ def write_tensors(folder: Path, group: str, pieces: Mapping[str, Piece], rank: i
             by_file[index][name] = box
     files = []
     for index, own in by_file.items():
-        path = folder / f"{group}-{rank:05d}{f'-{index}' if index else ''}.safetensors"
+        suffix = f"-{index}" if index else ""
+        path = folder / f"{group}-{rank:05d}{suffix}.safetensors"
         save_tensors({name: box for name, (_, box) in own.items()}, path)
         boxes = {name: (list(offset), list(box.shape)) for name, (offset, box) in own.items()}
         files.append(File.describe(path, group, boxes))
@@ -89,4 +90,4 @@ class TensorReader(Reader):
 
 
 def _slices(low: list[int], sizes: list[int], origin: Any) -> tuple[slice, ...]:
-    return tuple(slice(at - zero, at - zero + size) for at, size, zero in zip(low, sizes, origin, strict=True))
+    return box_slices([at - zero for at, zero in zip(low, origin, strict=True)], sizes)

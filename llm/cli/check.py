@@ -83,16 +83,14 @@ def _preflight(config: RunConfig, as_json: bool) -> None:
     from llm.parallel.world import World
     from llm.train.preflight import preflight
 
-    plot = first_free(lambda number: Path(config.out, f"lr-range{f'-{number}' if number > 1 else ''}.png"))
+    plot = first_free(lambda number: Path(config.out, f"lr-range-{number}.png" if number > 1 else "lr-range.png"))
     world, findings = World.detect(), []
     with world.explaining_losses():
         for finding in preflight(config, world, plot):
             findings.append(finding)
             if world.is_main and not as_json:
-                print(
-                    f"{'ok' if finding.passed else 'FAILED':6}  {finding.name.replace('_', ' '):12}  {finding.text}",
-                    flush=True,
-                )
+                verdict = "ok" if finding.passed else "FAILED"
+                print(f"{verdict:6}  {finding.name.replace('_', ' '):12}  {finding.text}", flush=True)
     failed = [finding.name.replace("_", " ") for finding in findings if not finding.passed]
     if world.is_main and as_json:
         checks = {finding.name: {"passed": finding.passed, "text": finding.text} for finding in findings}

@@ -46,7 +46,8 @@ def command(
         raise UserError(f"--split is {split}; it must be val or train.")
 
     import llm
-    from llm.infer.evaluate import compute_here, open_data, score_data
+    from llm.infer.evaluate import open_data, score_data
+    from llm.infer.jobs import compute_here
     from llm.infer.likelihood import batch_tokens
     from llm.infer.tasks import Tasks
     from llm.interop.stored import open_model
@@ -66,8 +67,9 @@ def command(
             log.warning("The loss is left out. %s", error)
     chosen = Tasks(names, limit, shots) if names else None
 
-    trained_in = ("bf16" if run.train.precision in ("bf16", "fp8") else "fp32") if run else None
-    lm = llm.load(stored.name, dtype=dtype or (None if quantize else trained_in), quantize=quantize)
+    if run and not (dtype or quantize):
+        dtype = "bf16" if run.train.precision in ("bf16", "fp8") else "fp32"
+    lm = llm.load(stored.name, dtype=dtype or None, quantize=quantize)
     result: dict[str, Any] = dict.fromkeys(("loss", "perplexity", "bits_per_byte"))
     if shards:
         most, masked = tokens or (run.eval.tokens if run else TOKENS), bool(run and run.data.mask_documents)

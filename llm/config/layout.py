@@ -152,7 +152,7 @@ def _nearest(config: RunConfig, num_ranks: int) -> dict[str, Any]:
     ] + [{key: plain[key] for key in keys}]
 
     def distance(changes: dict[str, Any]) -> tuple[bool, bool, int, float]:
-        changed = config.model_copy(update={"parallel": config.parallel.model_copy(update=changes)})
+        changed = config.but(parallel=config.parallel.but(**changes))
         broken = any(_problems(changed, num_ranks))
         steps = sum(abs(math.log(new / given[key])) for key, new in changes.items() if isinstance(given[key], int))
         return broken, broken or bool(_batch_problem(changed, num_ranks)), len(changes), steps

@@ -95,10 +95,12 @@ def check_length(train: TrainConfig) -> None:
 
 
 def check_precision(config: RunConfig) -> None:
+    if config.train.precision != "fp8":
+        return
     model = config.model
     sizes = {"data.seq_len": config.data.seq_len, "model.dim": model.dim, "model.head_dim": model.head_dim}
     sizes |= {"model.ffn_dim": model.ffn_dim, "model.expert_dim": model.expert_dim}
-    for key, size in sizes.items() if config.train.precision == "fp8" else ():
+    for key, size in sizes.items():
         if size % FP8_MULTIPLE:
             raise UserError(
                 f"train.precision=fp8 needs multiples of {FP8_MULTIPLE}, and {key} is {size}. "

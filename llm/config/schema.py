@@ -66,6 +66,10 @@ class Section(BaseModel):
         automatic = {name for name, field in cls.model_fields.items() if field.default == AUTO}
         return {name: value for name, value in fields.items() if not (value == AUTO and name in automatic)}
 
+    def but(self, **changes: Any) -> Self:
+        """A copy with these values, which are not validated."""
+        return self.model_copy(update=changes)
+
     def fill(self, **defaults: Any) -> Self:
         """A copy in which these values stand wherever the setting is still `auto`."""
         return self.model_copy(update={name: value for name, value in defaults.items() if getattr(self, name) == AUTO})

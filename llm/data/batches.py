@@ -79,7 +79,8 @@ class Loader:
     def validation(self, split: Split) -> Iterator[Batch]:
         """This rank's part of a fixed, evenly spread sample. All ranks get as many batches, padded to one shape."""
         num_windows = self._data.num_sequences(split, self._seq_len)
-        num_windows += not split.num_images and (split.num_tokens - 1) % self._seq_len > 0  # the rest of a text
+        if not split.num_images and (split.num_tokens - 1) % self._seq_len:
+            num_windows += 1  # for the rest of the text
         num_used = min(num_windows, max(1, self._config.eval.tokens // self._seq_len // len(self._data.sources)))
         windows = np.arange(num_used) * num_windows // num_used
         padding = np.full(-num_used % (self._num_ranks * self._micro_size), PADDING)

@@ -46,7 +46,7 @@ class Mixture:
     @cached_property
     def fingerprint(self) -> str:
         joined = "".join(source.fingerprint for source in self.sources)
-        return hashlib.sha256(joined.encode()).hexdigest()[:16] if self.sources[1:] else joined
+        return hashlib.sha256(joined.encode()).hexdigest()[:16] if len(self.sources) > 1 else joined
 
     @cached_property
     def supply(self) -> int:
@@ -85,7 +85,9 @@ class Mixture:
     def draw(self, positions: np.ndarray, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
         """For each position in the run: its source, and how many sequences that source has given before."""
         sources, ranks = np.zeros_like(positions), positions.copy()
-        for first, weights, given in self._stages(batch_size) if self.sources[1:] else ():
+        if len(self.sources) == 1:
+            return sources, ranks
+        for first, weights, given in self._stages(batch_size):
             if (inside := positions >= first).any():  # later stages write over this
                 before, after = (_counts(positions[inside].astype(object) - first + n, weights) for n in (0, 1))
                 sources[inside] = chosen = (after - before).argmax(0)
@@ -106,7 +108,8 @@ class Mixture:
         for stage in self.config.stages:
             start = (stage.from_step - 1) * batch_size
             given = given + _counts(np.array([start - first], object), weights)[:, 0]
-            yield (first := start), (weights := _whole_numbers(stage.weights)), given
+            first, weights = start, _whole_numbers(stage.weights)
+            yield first, weights, given
 
 
 def _whole_numbers(weights: Sequence[float]) -> list[int]:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +17,8 @@ from llm.config.layout import Grid
 from llm.config.rules import FP8_MULTIPLE
 from llm.config.schema import RunConfig
 from llm.data.batches import IGNORE, Batch
+from llm.engine.norms import GradNorms
+from llm.engine.results import Details, StepResult
 from llm.engine.scaling import LossScale
 from llm.engine.stage import Stage, Tally
 from llm.errors import UserError
@@ -28,33 +29,15 @@ from llm.kernels.experts import GPU_MAX_GROUPS, Dispatcher, grouped
 from llm.kernels.loss import ChunkedLoss, Loss, VocabPart, choose_softmax
 from llm.model.decoder import Decoder, Kernels
 from llm.model.init import initialize
-from llm.model.roles import is_frozen, layer_of
 from llm.optim.optimizer import Optimizer
 from llm.parallel.blocks import prepare_blocks
+from llm.parallel.inputs import Inputs, to_device
 from llm.parallel.pieces import Piece
 from llm.parallel.weights import Weights
 from llm.parallel.world import DTYPES, World
 from llm.plan.memory import loss_chunk_tokens
 
-Inputs = dict[str, Tensor]  # a micro-batch on the device
 Start = Checkpoint | StoredModel | None  # a whole state, or before the first step: given weights, or random ones
-
-
-class Details(NamedTuple):
-    """A step, layer by layer. Norms and sizes are of the embedding and then each block; the norms end with the head."""
-
-    grad_norms: list[float]
-    activation_rms: list[float]
-    expert_loads: list[list[float]]  # for each MoE layer, each expert's tokens over the mean
-
-
-class StepResult(NamedTuple):
-    loss: float  # cross-entropy alone, over the global batch
-    grad_norm: float  # before clipping
-    applied: bool  # false if the gradient was not finite, and nothing was changed
-    max_expert_load: float | None  # the busiest expert's tokens over the mean
-    dead_experts: int | None = None  # over all layers, those that got no token
-    details: Details | None = None
 
 
 class Engine(ABC):
@@ -76,9 +59,7 @@ class Engine(ABC):
             world.use_own_cores()
         self.stages, self.weights = self._build()
         self.optimizer, pieces = Optimizer(self.weights, config, world), self.weights.pieces()
-        self._norm_rows = {
-            name: _norm_row(name) for name, piece in pieces.items() if not (piece.is_copy or is_frozen(name, config))
-        }
+        self._norms = GradNorms(pieces, config, world.device)
         self.loss_scale = LossScale(enabled=config.train.precision == "fp16")
         shape = (len(config.model.moe_layers), config.model.num_experts)
         self.loads_LE = torch.empty(shape, device=world.device)
@@ -141,7 +122,8 @@ class Engine(ABC):
             for group, pieces in self.state().items():
                 TensorReader(start, group).fill(pieces)
         else:
-            (start.fill if start else self._draw)(self.weights.pieces())
+            fill = start.fill if start else self._draw
+            fill(self.weights.pieces())
             for piece in self.state()["optimizer"].values():
                 piece.local.zero_()
             self.loads_LE.fill_(1 / max(self.config.model.num_experts, 1))
@@ -199,8 +181,9 @@ class Engine(ABC):
         return tally
 
     def _update(self, tally: Tally, lr: float, grads: dict[str, Tensor] | None) -> StepResult:
-        own = [(tally.nats / tally.num_targets).float()[None], self._squared_norms(grads), tally.counts_LE.flatten()]
-        own += [] if tally.squares is None else [tally.squares]
+        own = [(tally.nats / tally.num_targets).float()[None], self._norms.squared(grads), tally.counts_LE.flatten()]
+        if tally.squares is not None:
+            own.append(tally.squares)
         totals = self.world.sum(torch.cat(own))
         # In one process this is the step's only wait: the update then runs while the host fetches the next batch.
         on_host = np.full(len(totals), 1.0) if self.world.simulated else totals.cpu().double().numpy()
@@ -220,37 +203,3 @@ class Engine(ABC):
         rms = np.sqrt(sizes / tally.num_tokens / self.config.model.dim)
         details = Details((np.sqrt(squares) / tally.scale).tolist(), rms.tolist(), loads_LE.round(3).tolist())
         return StepResult(float(loss), norm, applied, busiest, dead, details)
-
-    def _squared_norms(self, grads: dict[str, Tensor] | None) -> Tensor:
-        """This rank's part of them: for the embedding with any image tower, each block, and the head and its norm."""
-        parts: list[list[Tensor]] = [[] for _ in range(self.config.model.num_layers + 2)]
-        if grads is None:
-            return torch.full((len(parts),), math.nan, device=self.world.device)
-        for name, row in self._norm_rows.items():
-            parts[row].append(grads[name])
-        nothing = next(iter(grads.values())).new_zeros(1)
-        return torch.stack([squared_norm(part or [nothing]) for part in parts]).to(self.world.device)
-
-
-def to_device(batch: Batch, device: torch.device) -> Inputs:
-    tensors = {name: torch.from_numpy(array) for name, array in batch._asdict().items() if array is not None}
-    if device.type != "cuda":
-        return tensors
-    return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
-
-
-def squared_norm(grads: Iterable[Tensor]) -> Tensor:
-    # Row by row: a CPU sums a whole tensor on one thread, in an order that loses digits.
-    norms = [torch.linalg.vector_norm(rows, dim=-1).flatten() for grad in grads for rows in _in_rows(grad)]
-    return torch.cat(norms).float().square().sum()
-
-
-def _norm_row(name: str) -> int:
-    return layer_of(name) + 1 if name.startswith("layers.") else -1 if name.startswith(("head.", "norm.")) else 0
-
-
-def _in_rows(grad: Tensor, width: int = 1024) -> tuple[Tensor, ...]:
-    if grad.ndim > 1 or len(grad) <= width:
-        return (grad,)
-    whole, rest = grad.tensor_split([len(grad) - len(grad) % width])
-    return whole.view(-1, width), rest

@@ -7,9 +7,10 @@ import torch
 
 from llm.config.layout import stage_layers
 from llm.data.batches import IGNORE
-from llm.engine.base import Engine, Inputs
+from llm.engine.base import Engine
 from llm.engine.stage import Stage
 from llm.kernels.experts import grouped
+from llm.parallel.inputs import Inputs
 from llm.parallel.pieces import Cut
 from llm.parallel.pipeline import Pipeline
 from llm.parallel.weights import LocalWeights, Weights
@@ -62,9 +63,8 @@ class FsdpEngine(Engine):
         batches = iter(inputs)
         while self._pipeline and (group := list(islice(batches, PIPELINE_FILL * self.grid.pipeline))):
             empty = group[0] | {"targets_BT": torch.full_like(group[0]["targets_BT"], IGNORE)}
-            self._pipeline.run(
-                group + [empty] * (-len(group) % self.grid.pipeline), self._stream(empty), backward=False
-            )
+            group += [empty] * (-len(group) % self.grid.pipeline)
+            self._pipeline.run(group, self._stream(empty), backward=False)
         for batch in batches:
             self.stages[0](**batch)
         self.weights.publish()

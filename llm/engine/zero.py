@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from llm.engine.base import Engine, Inputs
+from llm.engine.base import Engine
 from llm.engine.stage import Stage
+from llm.parallel.inputs import Inputs
 from llm.parallel.weights import Weights
 from llm.parallel.zero import ZeroWeights
 

@@ -88,7 +88,8 @@ class _Beams:
             source, index = divmod(place, totals.shape[1])
             text = [*before[source][1], index]
             if last or index in stop_ids or stops(text):
-                self.finished += [(score / len(text), text)] if rank < self.width else []
+                if rank < self.width:
+                    self.finished.append((score / len(text), text))
             elif len(sources) < self.width:
                 self.running.append((score, text))
                 sources.append(source)

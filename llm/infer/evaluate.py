@@ -1,32 +1,26 @@
-"""Loss and bits per byte on shards, counted in one way for a run and for `llm eval`; and the work of tasks."""
+"""Loss and bits per byte on shards, counted in one way for a run and for `llm eval`."""
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 
 from llm.config.schema import DataConfig, EvalConfig, RunConfig, TrainConfig
 from llm.data.batches import IGNORE, Batch, Loader
 from llm.data.mixture import Mixture
 from llm.data.shards import Split
 from llm.data.tokenizer import Tokenizer
-from llm.engine.base import to_device
 from llm.errors import UserError
+from llm.infer.jobs import shown
 from llm.infer.language_model import LanguageModel
 from llm.infer.likelihood import batch_tokens, log_probs
-from llm.infer.sampling import Sampling
 from llm.interop.stored import StoredModel
+from llm.parallel.inputs import to_device
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-Job = Callable[[LanguageModel, Any], Any]  # answers one batch
-Compute = Callable[[Job, Sequence[Any]], list[Any]]  # has each batch answered, here or on other ranks
 
 SCORES = ("val_loss", "val_bpb")
 
@@ -47,8 +41,9 @@ def score_mixture(data: Mixture, score: Callable[[Split], dict[str, float]], spl
     scores, weights = {}, list[float]()
     for name, source, weight in zip(data.names, data.sources, data.weights, strict=True):
         if source.splits[split].num_tokens:
-            scores[name], weights = score(source.splits[split]), [*weights, weight]
-            if not scores[name] or not data.sources[1:]:
+            scores[name] = score(source.splits[split])
+            weights.append(weight)
+            if not scores[name] or len(data.sources) == 1:
                 return scores[name]
     means = {key: fmean([own[key] for own in scores.values()], weights if any(weights) else None) for key in SCORES}
     return means | {f"{key}/{name}": own[key] for name, own in scores.items() for key in SCORES}
@@ -86,14 +81,14 @@ def score_data(lm: LanguageModel, data: Mixture, split: str, length: int, tokens
     config = RunConfig(
         out=".",
         model=lm.model.config,
-        data=data.config.model_copy(update={"seq_len": length, "mask_documents": masked}),
+        data=data.config.but(seq_len=length, mask_documents=masked),
         train=TrainConfig(batch_size=rows, micro_batch_size=rows),
         eval=EvalConfig(tokens=tokens),
     )
 
     def score(part: Split) -> dict[str, float]:
         totals, most = torch.zeros(3, dtype=torch.float64), min(part.num_tokens, tokens // len(data.sources))
-        for batch in _shown(Loader(config, data).validation(part), "loss", math.ceil(most / length / rows)):
+        for batch in shown(Loader(config, data).validation(part), "loss", math.ceil(most / length / rows)):
             inputs = to_device(batch, device)
             images = [inputs[key] for key in ("tiles_N3SS", "patch_places") if key in inputs]
             x_BTD = lm.model.embed(inputs["tokens_BT"], *images) if images else None
@@ -113,24 +108,3 @@ def score_data(lm: LanguageModel, data: Mixture, split: str, length: int, tokens
 def _named(scores: dict[str, float], suffix: str) -> dict[str, float]:
     loss, bits = (scores[key + suffix] for key in SCORES)
     return {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss), "bits_per_byte": bits}
-
-
-class Prompts(NamedTuple):
-    ids: dict[int, list[int]]  # by request
-    settings: dict[str, Any]
-
-
-def complete(lm: LanguageModel, prompts: Prompts) -> dict[int, str]:
-    requests, texts = list(prompts.ids), dict.fromkeys(prompts.ids, "")
-    for token in lm.continue_ids(list(prompts.ids.values()), [True] * len(requests), Sampling(**prompts.settings), {}):
-        texts[requests[token.prompt]] += token.text
-    return texts
-
-
-def compute_here(lm: LanguageModel, job: Job, batches: Sequence[Any]) -> list[Any]:
-    return [job(lm, batch) for batch in _shown(batches, "tasks", len(batches))]
-
-
-def _shown(batches: Iterable[T], name: str, total: int) -> Iterator[T]:
-    console = Console(stderr=True)
-    yield from track(batches, name, total, console=console, transient=True, disable=not console.is_terminal)

@@ -11,7 +11,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
-from llm.infer.evaluate import Compute, Prompts, complete
+from llm.infer.jobs import Compute, Prompts, complete
 from llm.infer.likelihood import by_length, rows_of, score_rows
 from llm.infer.sampling import Sampling
 

@@ -68,18 +68,16 @@ class LanguageModel:
         if (missing := missing_compiler(place)) and compile:
             raise UserError(f"Compiling needs {missing}. Install it, or do not ask to compile.")
         like = torch.empty(0, dtype=DTYPES[dtype], device=place)
-        kind = (
-            QUANTIZED[quantize]
-            if quantize
-            else Blocked
-            if Blocked.serves(place, like.dtype) and not compile
-            else Matrix
-        )
-        never = compile is False or missing or place.type != "cuda"  # a CPU gains nothing
+        if quantize:
+            kind = QUANTIZED[quantize]
+        else:
+            kind = Blocked if Blocked.serves(place, like.dtype) and not compile else Matrix
+        after_steps = 0 if compile else None
+        if compile is None and place.type == "cuda" and not missing:  # a CPU gains nothing
+            after_steps = COMPILE_AFTER_STEPS
         stored = open_model(name)
         tokenizer = stored.tokenizer
         model = FrozenDecoder(stored.config, stored.read, like, kind)
-        after_steps = 0 if compile else None if never else COMPILE_AFTER_STEPS
         return cls(model, tokenizer, stored.context_length, stored.stop_ids, after_steps)
 
     def encode(self, prompt: str) -> list[int]:

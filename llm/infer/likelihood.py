@@ -64,7 +64,7 @@ def rows_of(requests: Iterable[tuple[list[int], list[int]]], context_length: int
         before, path = inputs, [*path[:shared], *range(len(row), len(row) + len(inputs) - shared)]
         row.tokens += inputs[shared:]
         row.positions += range(shared, len(inputs))
-        row.ends += inputs[shared:]
+        row.ends += [0] * (len(inputs) - shared)
         for column in path:
             row.ends[column] = len(row)
         row.scored.append(Scored(request, path[-len(targets) :], targets))

@@ -95,9 +95,9 @@ class Session:
         with sdpa_kernel(WITHOUT_CUDNN):
             hidden_B1D, _ = self.model.hidden(self._inputs_2B1[0], self._inputs_2B1[1], self.cache)
         unembed = type(self.model).unembed
-        return (_compiled(unembed) if self.cache.static and self.compiler.active else unembed)(
-            self.model, hidden_B1D[:, 0]
-        )
+        if self.cache.static and self.compiler.active:
+            unembed = _compiled(unembed)
+        return unembed(self.model, hidden_B1D[:, 0])
 
 
 def _capture(step: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -41,12 +41,12 @@ class Tasks:
             own = task.get_config("num_fewshot")
             if shots and own == 0:
                 raise UserError(f"Task {name} takes no examples. Leave it out, or --shots.")
-            task.set_config(key="num_fewshot", value=own or 0 if shots is None else shots)
+            task.set_config(key="num_fewshot", value=(own or 0) if shots is None else shots)
         self._evaluate(Trial(), min(limit or TRIAL_ITEMS, TRIAL_ITEMS), 0)
 
     def score(self, backend: Any, errors: bool = False) -> Scores:
         """With `errors`, each metric has its standard error beside it."""
-        results = self._evaluate(backend, self._limit, RESAMPLES * errors)
+        results = self._evaluate(backend, self._limit, RESAMPLES if errors else 0)
         return {
             name: {key.replace(",none", ""): float(x) for key, x in own.items() if "," in key and isinstance(x, Real)}
             for name, own in results.items()

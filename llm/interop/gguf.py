@@ -48,7 +48,7 @@ def export_gguf(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     if writer.arch == "llama4" and config.num_layers < NOPE_EVERY:
         # llama.cpp aborts without a NoPE layer. Layers of zeros, which add nothing to the residual stream, supply one.
         num_experts = config.num_experts if config.moe_layers else 0
-        config = config.model_copy(update={"num_layers": NOPE_EVERY, "num_experts": num_experts})
+        config = config.but(num_layers=NOPE_EVERY, num_experts=num_experts)
     writer.add_file_type(_TYPES[dtype][1])
     _add_settings(writer, stored, config)
     add_tokenizer(writer, stored.tokenizer, stored.stop_ids)
@@ -82,9 +82,8 @@ def architecture(config: ModelConfig, context_length: int) -> str:
         needed["nope_every"] = NOPE_EVERY
     if reach != min(CHUNK, context_length):
         needed["attention_chunk"] = CHUNK
-    if sharpening(config.temperature_floor, config.temperature_scale) != sharpening(
-        TEMPERATURE_FLOOR, TEMPERATURE_SCALE
-    ):
+    ours = sharpening(config.temperature_floor, config.temperature_scale)
+    if ours != sharpening(TEMPERATURE_FLOOR, TEMPERATURE_SCALE):
         needed |= {"temperature_floor": TEMPERATURE_FLOOR, "temperature_scale": TEMPERATURE_SCALE}
     if config.moe_layers:
         needed["qk_norm"] = config.num_experts != EXPERTS_WITHOUT_QK_NORM
@@ -127,7 +126,7 @@ def _add_settings(writer: gguf.GGUFWriter, stored: StoredModel, config: ModelCon
 def _tensors(stored: StoredModel, config: ModelConfig, dtype: torch.dtype, read: bool) -> Iterator[tuple[str, Tensor]]:
     cpu = torch.device("cpu")
     if config.rope_scaling:  # as a divisor for each frequency
-        plain = config.model_copy(update={"rope_scaling": None})
+        plain = config.but(rope_scaling=None)
         yield "rope_freqs.weight", rope.frequencies(plain, cpu) / rope.frequencies(config, cpu)
     with torch.device("meta"):
         shapes, real = Decoder(config).state_dict(), Decoder(stored.config).state_dict()

@@ -10,6 +10,7 @@ from llm.checkpoint.tensors import Reader
 from llm.errors import Damaged, UserError
 from llm.interop.names import Naming
 from llm.interop.stored import INDEX, WEIGHTS_FILE, TransformersModel
+from llm.parallel.pieces import box_slices
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -31,7 +32,7 @@ class TransformersReader(Reader):
 
     def _fill_box(self, name: str, shape: tuple[int, ...], offset: tuple[int, ...], box: Tensor) -> None:
         key = self._naming.name(name)
-        where = tuple(slice(start, start + size) for start, size in zip(offset, box.shape, strict=True))
+        where = box_slices(offset, box.shape)
         keys = [key]
         if name == "embedding.weight" and self._model.config.tie_embeddings:  # it may be under either name, or both
             keys = [either for either in (key, self._naming.name("head.weight")) if either in self._files] or keys

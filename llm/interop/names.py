@@ -8,6 +8,7 @@ from torch import Tensor
 
 from llm.config.schema import ModelConfig
 from llm.interop.vision import TOWER_PARTS
+from llm.model.roles import is_expert
 
 _OUTER = {"embedding.weight": "model.embed_tokens.weight", "norm.weight": "model.norm.weight"}
 _OUTER |= {"head.weight": "lm_head.weight"}
@@ -48,7 +49,7 @@ class Naming:
             return hf_name(name).replace(".feed_forward.", ".mlp.")
         if name.startswith("vision."):
             return ".".join((_IN_LAYER | TOWER_PARTS).get(part, part) for part in name.split(".")[1:])
-        return "language_model." * (self.model_type == "llama4") + hf_name(name)
+        return f"language_model.{hf_name(name)}" if self.model_type == "llama4" else hf_name(name)
 
     def theirs(self, name: str, ours: Tensor) -> Tensor:
         rows = self._their_rows(name, len(ours))
@@ -61,7 +62,7 @@ class Naming:
 
     def turned(self, name: str, tensor: Tensor) -> Tensor:
         """A view in the other's shape: they store experts as [E, in, out]."""
-        return tensor.mT if ".experts." in name else tensor
+        return tensor.mT if is_expert(name) else tensor
 
     def _their_rows(self, name: str, num_rows: int) -> Tensor | None:
         """Llama 4's RoPE turns neighbouring channels. Ours, like Llama's, turns the halves of a head."""

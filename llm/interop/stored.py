@@ -119,7 +119,8 @@ class TransformersModel(StoredModel):
     @property
     def stop_ids(self) -> list[int]:
         ids = self.generation_defaults.get("eos_token_id", self.fields.get("eos_token_id"))
-        ids = ids if isinstance(ids, list) else [] if ids is None else [ids]
+        if not isinstance(ids, list):
+            ids = [] if ids is None else [ids]
         if not all(isinstance(index, int) for index in ids):
             raise UserError(f"{self.name} has eos_token_id {ids}. Make it an id or a list of ids.")
         return ids or super().stop_ids

@@ -45,6 +45,5 @@ class _Linear(torch.autograd.Function):
         x, x_scale, weight = ctx.saved_tensors
         weight, weight_scale = _quantize(weight, FORWARD)
         small, scale = _quantize(grad, BACKWARD)
-        return _matmul(small, scale, weight.T, weight_scale, grad.dtype), _matmul(
-            small.T, scale, x.T, x_scale, grad.dtype
-        )
+        x_grad = _matmul(small, scale, weight.T, weight_scale, grad.dtype)
+        return x_grad, _matmul(small.T, scale, x.T, x_scale, grad.dtype)

@@ -27,7 +27,10 @@ class Matrix(nn.Module):
         self.out_features, self.in_features = weight.shape[-2:]
         self.dtype = weight.dtype
         for name, part in zip(("packed", "scales"), self.pack(weight), strict=True):
-            (setattr if isinstance(part, list) else nn.Module.register_buffer)(self, name, part)
+            if isinstance(part, list):
+                setattr(self, name, part)
+            else:
+                self.register_buffer(name, part)
 
     def forward(self, x: Tensor, expert: int | Tensor | None = None) -> Tensor:
         """`expert` may be a tensor of one index, which the host then need not wait for."""

@@ -107,7 +107,8 @@ class Decoder(nn.Module):
         x, stats = self.embedding(tokens_BT) if x_BTD is None else x_BTD, []
         for name, block in self.layers.items():
             x, router_stats = block(x, contexts[bool(block.uses_rope)], cache.layers[name] if cache else None)
-            stats += [] if router_stats is None else [router_stats]
+            if router_stats is not None:
+                stats.append(router_stats)
         return self.norm(x) if self.is_last else x, stats
 
     @property

@@ -21,9 +21,9 @@ def is_frozen(name: str, config: RunConfig) -> bool:
     """A run without images leaves the whole tower alone, which weight decay would wear down."""
     if not (vision := config.model.vision):
         return False
-    return (vision.frozen and name.startswith("vision.encoder.")) or (
-        name.startswith("vision.") and not config.data.image_share
-    )
+    if not config.data.image_share:
+        return name.startswith("vision.")
+    return vision.frozen and name.startswith("vision.encoder.")
 
 
 def role_of(name: str, tied: bool) -> Role:

@@ -1,7 +1,7 @@
 """One rank's part of a logical tensor. Initialisation, the optimizer and checkpoints see sharding only through this."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +57,8 @@ class Piece(NamedTuple):
         """Views of `local` that are boxes of the whole tensor, with their offsets. A flat piece takes up to five."""
         if not self.is_flat:
             offset = tuple(sum(cut.start for cut in self.cuts if cut.dim == dim) for dim in range(len(self.shape)))
-            yield from [(offset, self.local)] if self.local.numel() else []
+            if self.local.numel():
+                yield offset, self.local
             return
         strides = [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
         at, rest = self.cuts[0].start, self.local
@@ -68,3 +69,8 @@ class Piece(NamedTuple):
             box, rest = rest.tensor_split([count * strides[dim]])
             yield offset, box.view(*[1] * dim, count, *self.shape[dim + 1 :])
             at += len(box)
+
+
+def box_slices(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+    """The index of a box in the tensor that holds it."""
+    return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))

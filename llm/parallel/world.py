@@ -110,6 +110,13 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value, on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values)
+        return values[0]
+
     def from_main(self, number: float) -> float:
         """Rank 0's number, so that all ranks take the same decision from a clock."""
         if self.size == 1:

@@ -90,9 +90,8 @@ class ZeroWeights:
         # For stage 1 in BF16, DeepSpeed would pick a class that all-reduces whole gradients: two thirds more traffic.
         with patch.object(deepspeed.DeepSpeedEngine, "_do_optimizer_sanity_check", return_value="zero_optimization"):
             self.engine = deepspeed.initialize(model=stage, optimizer=self._callback, config=settings)[0]
-        self._saving = (
-            _WeightsByName([*model.layers.values(), *model.vision_blocks]) if self._gathers else nullcontext()
-        )
+        blocks = [*model.layers.values(), *model.vision_blocks]
+        self._saving = _WeightsByName(blocks) if self._gathers else nullcontext()
         zero = self.engine.optimizer
         [flat] = zero.fp32_partitioned_groups_flat if self._gathers else self._callback.param_groups[0]["params"]
         self._flat, self._places, self._pieces = flat.detach(), {}, {}

@@ -37,9 +37,8 @@ def dry_run(config: RunConfig, device: Device, num_ranks: int) -> Iterator[RankM
     """The step is traced uncompiled, which keeps more than a compiled one."""
     grid = Grid.of(config, num_ranks)
     # DeepSpeed needs values, and offloading a second device. Their effect on the weights comes from the formulas.
-    parallel = config.parallel.model_copy(update={"engine": "fsdp", "offload": False})
-    eager = config.model_copy(update={"train": config.train.model_copy(update={"compile": False})})
-    traced = eager.model_copy(update={"parallel": parallel})
+    eager = config.but(train=config.train.but(compile=False))
+    traced = eager.but(parallel=config.parallel.but(engine="fsdp", offload=False))
     given, plain = (estimate_memory(either, device, num_ranks).total for either in (eager, traced))
     each = num_ranks // grid.pipeline
     worlds = [World(torch.device("cpu"), first, num_ranks, simulated=True) for first in range(0, num_ranks, each)]
@@ -62,7 +61,7 @@ def _trace(config: RunConfig, world: World) -> tuple[float, float]:
         engine.train_step([with_blank_images(Batch(ids, ids), config, 1) for _ in range(count)], lr=0.0)
     weights, moments = ([p.local.nbytes for p in group.values()] for group in engine.state().values())
     stream = ids.size // grid.sequence * config.model.dim * engine.dtype.itemsize
-    buffers = 2 * stream * config.parallel.interleave * (share // rows - count) * (grid.pipeline > 1)
+    buffers = 2 * stream * config.parallel.interleave * (share // rows - count) if grid.pipeline > 1 else 0
     return (2 * sum(weights) + sum(moments)) / GIB, (memory.peak + buffers) / GIB
 
 

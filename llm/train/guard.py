@@ -10,7 +10,7 @@ from statistics import fmean, median
 
 from llm.checkpoint.manifest import Position
 from llm.config.schema import GuardConfig
-from llm.engine.base import Details, StepResult
+from llm.engine.results import Details, StepResult
 
 MAX_SKIPS = 5  # updates in a row whose gradient is not finite
 WINDOW, RECENT = 32, 8  # losses that give the noise, and those that give the level

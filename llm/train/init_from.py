@@ -27,7 +27,7 @@ def load_run(source: str | None, overrides: Sequence[str] = (), defaults: Mappin
     model = saved[-1].run_config.model if saved else open_model(config.init_from or "").config
     wanted = build_config(merge(flatten(model.to_dict(), "model."), given)).model
     _check_same_model(wanted, model, f"out={config.out}" if saved else f"init_from={config.init_from}")
-    return config.model_copy(update={"model": _with_choices(wanted, model)})
+    return config.but(model=_with_choices(wanted, model))
 
 
 def initial_model(config: RunConfig, data: Mixture) -> StoredModel | None:
@@ -51,7 +51,7 @@ def pinned(config: RunConfig, data: Mixture) -> RunConfig:
     """It names the checkpoint that a run folder stands for now, because that run may go on."""
     if not (stored := initial_model(config, data)):
         return config
-    return config.model_copy(update={"init_from": stored.name, "model": _with_choices(config.model, stored.config)})
+    return config.but(init_from=stored.name, model=_with_choices(config.model, stored.config))
 
 
 def stands_for(given: str | None, saved: str | None) -> bool:
@@ -63,8 +63,7 @@ def _with_choices(wanted: ModelConfig, model: ModelConfig) -> ModelConfig:
     """Whether the image encoder learns, and into how many tiles an image is cut, is for the run to say."""
     if not (wanted.vision and model.vision):
         return model
-    choices = {name: getattr(wanted.vision, name) for name in ("frozen", "max_tiles")}
-    return model.model_copy(update={"vision": model.vision.model_copy(update=choices)})
+    return model.but(vision=model.vision.but(frozen=wanted.vision.frozen, max_tiles=wanted.vision.max_tiles))
 
 
 def _check_same_model(wanted: ModelConfig, model: ModelConfig, holder: str) -> None:
@@ -75,7 +74,7 @@ def _check_same_model(wanted: ModelConfig, model: ModelConfig, holder: str) -> N
         name
         for name, value in wanted
         if value not in (AUTO, getattr(model, name))
-        and (name == "vision" or hf_config(model.model_copy(update={name: value}), 1) != hf_config(model, 1))
+        and (name == "vision" or hf_config(model.but(**{name: value}), 1) != hf_config(model, 1))
     ]
     conflicts = [text for name in names for text in _differences(f"model.{name}", theirs[name], ours[name])]
     if conflicts:

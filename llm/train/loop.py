@@ -14,13 +14,13 @@ from llm.checkpoint.store import Store
 from llm.config.schema import RunConfig
 from llm.data.batches import Loader
 from llm.data.order import batch_number
-from llm.engine.base import Details
+from llm.engine.results import Details
 from llm.errors import Interrupted
 from llm.parallel.world import World
 from llm.train import guard
 from llm.train.records import METRICS, RECORDS, Event, append_line, last_line, wind_back
 from llm.train.reporter import Reporter
-from llm.train.resume import is_finished, is_out_of_patience, schedule_of
+from llm.train.resume import has_steps_left, is_finished, is_out_of_patience, schedule_of
 from llm.train.rollback import roll_back
 from llm.train.setup import Run, open_run
 from llm.train.signals import Signals
@@ -39,7 +39,7 @@ def train(config: RunConfig, world: World) -> dict[str, Any]:
         if tasks:
             tasks.check_room(run)
         trainer = Trainer(run, signals, tasks)
-        if trainer.at.finished or run.start.step >= (config.train.stop_at_step or math.inf):
+        if not has_steps_left(config, trainer.at):
             trainer.store.finish()
             early = "has stopped early; raise eval.patience to go on" if trainer.out_of_patience else "is finished"
             log.info("Nothing to do: the run %s.", early if trainer.at.finished else "is at train.stop_at_step")
@@ -82,10 +82,7 @@ class Trainer:
             self.at, trouble = guard.judge(self.at, self.config.guard, self._loss_on)
             if trouble:
                 reporter.record(self.at, metrics, details)
-                self.store.finish_save()
-                trouble = f"From step {self.at.suspect_since:,} {trouble}" + f", {self.culprit}" * bool(self.culprit)
-                self._continue_from(*roll_back(self.run, self.at, trouble))
-                self.store.uploads.forget_after(self.at.step)
+                self._roll_back(trouble)
                 continue
             best_before = self.at.best_loss
             metrics |= self._validate()
@@ -97,16 +94,27 @@ class Trainer:
             if (due or best) and self.at.losses[-1] is not None:  # not weights that give no finite gradient
                 self._save(wait=False, extra=not due)
         self._save(wait=True)
+        self._note_why_it_ended(interrupted=not last)
+        return metrics
+
+    def _roll_back(self, trouble: str) -> None:
+        self.store.finish_save()
+        trouble = f"From step {self.at.suspect_since:,} {trouble}"
+        if self.culprit:
+            trouble += f", {self.culprit}"
+        self._continue_from(*roll_back(self.run, self.at, trouble))
+        self.store.uploads.forget_after(self.at.step)
+
+    def _note_why_it_ended(self, interrupted: bool) -> None:
         if self.out_of_patience:
             text = f"Stopped early: {self.at.stale} validations have not beaten {self.at.best_loss or math.nan:.4f}"
             log.info(text)
             self.run.note(Event(kind="stop", step=self.at.step, text=text))
-        if not last:
+        if interrupted:
             number = max(self.world.gather(self.signals.number))
             text = f"Stopped by {signal.Signals(number).name} after step {self.at.step:,}"
             self.run.note(Event(kind="stop", step=self.at.step, text=text))
             raise Interrupted(f"{text}. Run the same command again to resume.", number)
-        return metrics
 
     def _continue_from(self, at: Position, checkpoint: Checkpoint | None) -> None:
         self.at, self.saved, self.has_saved, self.fresh = at, at, checkpoint is not None, True
@@ -132,9 +140,8 @@ class Trainer:
 
         # Each start's first step compiles, so it is not charged to the time budget.
         spent = at.budget_seconds + (0 if at is self.started else seconds - at.seconds)
-        at = guard.observe(
-            at.but(step=step, seconds=seconds, budget_seconds=spent, val_loss=None), result, self.config.guard
-        )
+        at = at.but(step=step, seconds=seconds, budget_seconds=spent, val_loss=None)
+        at = guard.observe(at, result, self.config.guard)
         self.at, self.fresh = at.but(finished=is_finished(self.config, at, self.run.data)), False
         if not result.applied:
             log.warning("step %d: the gradient is not finite, so the update was skipped", step)
@@ -203,4 +210,6 @@ class Trainer:
         )
         settled = self._is_last() and at.suspect_since is None
         self.store.save(manifest, run.engine.state(), at.step if settled else guard.trusted_step(at), wait)
-        self.saved, self.has_saved = self.saved if extra else at, True
+        self.has_saved = True
+        if not extra:
+            self.saved = at

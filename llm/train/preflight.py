@@ -94,7 +94,8 @@ def _rate_range(engine: Engine, loader: Loader, plot: Path, start: StoredModel |
             break
     rates = [lr * factor for factor in factors[: len(losses)]]
     smooth = [fmean(losses[max(0, i - SMOOTHING // 2) : i + SMOOTHING // 2 + 1]) for i in range(len(losses))]
-    lowest, turn = min((loss, rate) for loss, rate in zip([losses[0], *smooth[1:]], rates, strict=True) if loss == loss)
+    points = zip([losses[0], *smooth[1:]], rates, strict=True)
+    lowest, turn = min((loss, rate) for loss, rate in points if not math.isnan(loss))
     engine.world.on_main(lambda: _plot(rates, losses, lr, plot))
     if start:
         engine.load(start)

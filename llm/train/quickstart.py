@@ -91,8 +91,7 @@ def _prepare(corpus: Corpus, out: Path, flops: float) -> None:
     folder = out / tokenizer_files.FOLDER
     if not (folder / tokenizer_files.MODEL_FILE).exists():
         size = corpus.size
-        # A small model, or a small corpus, would spend too much on a large embedding.
-        vocab_size = 32768 if flops > 1e17 and size > 1e9 else 8192 if flops > 2e15 and size > 3e7 else 2048
+        vocab_size = _vocab_size(flops, size)
         log.info(f"Training a tokenizer of {vocab_size:,} ids on {len(corpus.sources):,} file(s), {size / 1e6:,.1f} MB")
         tokenizer = train_bpe(sample(corpus, TOKENIZER_BYTES), vocab_size)
         with new_folder(folder, last=tokenizer_files.MODEL_FILE) as staging:
@@ -100,6 +99,13 @@ def _prepare(corpus: Corpus, out: Path, flops: float) -> None:
     if not (out / SHARDS / MANIFEST).exists():
         shards = write_shards(corpus, Tokenizer.load(folder), out / SHARDS, VAL_FRACTION)
         log.info(f"Wrote {shards.train.num_tokens:,} training and {shards.val.num_tokens:,} validation tokens")
+
+
+def _vocab_size(flops: float, corpus_bytes: int) -> int:
+    """A small model, or a small corpus, would spend too much on a large embedding."""
+    if flops > 1e17 and corpus_bytes > 1e9:
+        return 32768
+    return 8192 if flops > 2e15 and corpus_bytes > 3e7 else 2048
 
 
 def _plan(shards: ShardSet, out: Path, minutes: float, world: World) -> RunConfig:

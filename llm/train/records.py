@@ -60,7 +60,9 @@ def check_run_folder(out: Path, resuming: bool) -> None:
     """A run may share its folder, but never takes over a file that it did not write."""
     if out.exists() and not out.is_dir():
         raise UserError(f"out={out} is a file. Give a folder.")
-    for name in () if is_run_folder(out) else (CONFIG,) if resuming else (*RECORDS, FOLDER):
+    if is_run_folder(out):
+        return
+    for name in (CONFIG,) if resuming else (*RECORDS, FOLDER):
         if (out / name).exists():
             raise UserError(f"{out / name} exists and was not written by `llm train`. Move it, or change `out`.")
 

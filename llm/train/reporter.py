@@ -13,7 +13,7 @@ import torch
 
 from llm.checkpoint.manifest import Position
 from llm.data.order import batch_number
-from llm.engine.base import Details, StepResult
+from llm.engine.results import Details, StepResult
 from llm.files import finite
 from llm.plan.counts import run_flops_per_token
 from llm.plan.memory import GIB

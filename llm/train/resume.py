@@ -57,11 +57,11 @@ def resumed_config(
         chosen.setdefault("checkpoint.every", None)
     changes = {key: value for key, value in chosen.items() if key not in saved or value != saved[key]}
     described = {key: f"{key} from {saved.get(key, 'another value')} to {value}" for key, value in changes.items()}
-    # A cool-down's rate follows from where it began and where it ends.
-    allowed = (
-        *CHANGEABLE,
-        *(("cooldown_from", *LENGTH) if branching else () if given.cooldown_from else LENGTH + RATE),
-    )
+    allowed: tuple[str, ...] = CHANGEABLE
+    if branching:
+        allowed += ("cooldown_from", *LENGTH)
+    elif not given.cooldown_from:  # a cool-down's rate follows from where it began and where it ends
+        allowed += LENGTH + RATE
     if refused := [text for key, text in described.items() if not key.startswith(allowed)]:
         verb = "a cool-down" if branching else "resuming it"
         raise UserError(
@@ -106,6 +106,11 @@ def is_out_of_patience(config: RunConfig, at: Position) -> bool:
 def is_finished(config: RunConfig, at: Position, data: Mixture) -> bool:
     progress = schedule_of(config, at, data).progress(at.step, at.budget_seconds)
     return progress == 1 or is_out_of_patience(config, at)
+
+
+def has_steps_left(config: RunConfig, at: Position) -> bool:
+    stop = config.train.stop_at_step
+    return not at.finished and (stop is None or at.step < stop)
 
 
 def resumed_position(config: RunConfig, checkpoint: Checkpoint, data: Mixture) -> Position:

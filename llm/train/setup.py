@@ -1,7 +1,6 @@
 """From a config to a run that is ready for its next step. Every mistake is found here, before any work."""
 
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -28,7 +27,7 @@ from llm.plan.recipe import Setting, resolve
 from llm.train.folder import agree_with_mirror, check_shared, open_records
 from llm.train.init_from import initial_model, pinned
 from llm.train.records import Event, History, check_run_folder
-from llm.train.resume import check_same_data, resumed_config, resumed_position
+from llm.train.resume import check_same_data, has_steps_left, resumed_config, resumed_position
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +92,7 @@ def open_run(config: RunConfig, world: World) -> Iterator[Run]:
         run = Run(config, world, data, engine, start.but(skips=history.skips), origin, history, mirror, peak)
         if config.init_from and not origin:
             log.info("Starting from the weights of %s", config.init_from)
-        if origin and not (start.finished or start.step >= (config.train.stop_at_step or math.inf)):
+        if origin and has_steps_left(config, start):
             text = f"Cooling down from {origin.folder}" if branching else f"Resuming after step {start.step:,}"
             log.info(text)
             run.note(Event(kind="resume", step=start.step, text=", changing ".join([text, *changes])))
@@ -149,13 +148,9 @@ def _announce(plan: Plan, data: Mixture, engine: Engine, changes: list[str]) -> 
         f"{'compiled' if train.compile else 'not compiled'}"
     )
     passes = data.passes(plan.tokens // plan.config.tokens_per_step, train.batch_size, plan.config.data.seq_len)
-    over = ", ".join(
-        f"{count:.3g} passes over {name if passes.keys() - {name} else 'the data'}" for name, count in passes.items()
-    )
-    log.info(
-        f"{f'{train.minutes:.4g} minutes: about ' if train.minutes else ''}{plan.tokens:,} tokens in steps of "
-        f"{plan.config.tokens_per_step:,}, which is {over}"
-    )
+    over = ", ".join(f"{n:.3g} passes over {name if len(passes) > 1 else 'the data'}" for name, n in passes.items())
+    timed = f"{train.minutes:.4g} minutes: about " if train.minutes else ""
+    log.info(f"{timed}{plan.tokens:,} tokens in steps of {plan.config.tokens_per_step:,}, which is {over}")
     for change in changes:
         log.info("Changing %s", change)
 

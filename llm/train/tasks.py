@@ -9,11 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from llm.config.schema import RunConfig
 from llm.errors import UserError
-from llm.infer.evaluate import Job
+from llm.infer.jobs import Job
 from llm.infer.language_model import LanguageModel
 from llm.infer.likelihood import batch_tokens
 from llm.infer.tasks import Tasks
@@ -21,6 +20,7 @@ from llm.interop.prompts import as_in_shards
 from llm.kernels import attention
 from llm.model.decoder import Decoder, Kernels
 from llm.parallel.device import describe_device
+from llm.parallel.pieces import box_slices
 from llm.parallel.world import World
 from llm.plan.counts import total_params
 from llm.plan.memory import GIB, USABLE, estimate_memory
@@ -77,19 +77,19 @@ class TaskScorer:
             from llm.infer.harness import Backend
 
             def compute(job: Job, batches: Sequence[Any]) -> list[Any]:
-                return work(*_from_main(world, (job, batches)))
+                return work(*world.broadcast((job, batches)))
 
             try:
                 backend = Backend(lm.tokenizer, run.config.data.seq_len, batch_tokens(world.device), compute)
                 scores = self._tasks.score(backend)
             except UserError:
-                _from_main(world, None)
+                world.broadcast(None)
                 raise
-            _from_main(world, None)
+            world.broadcast(None)
             return {f"{PREFIX}{task}/{name}": score for task, own in scores.items() for name, score in own.items()}
 
         def follow() -> dict[str, float]:
-            while order := _from_main(world, None):
+            while order := world.broadcast(None):
                 with suppress(UserError):  # rank 0 has it too
                     work(*order)
             return {}
@@ -119,14 +119,7 @@ def _whole_model(run: Run) -> LanguageModel:
             continue
         whole = torch.zeros(param.shape, dtype=_dtype(run), device=world.device)
         for offset, box in pieces[name].boxes() if name in pieces and not pieces[name].is_copy else ():
-            whole[tuple(slice(at, at + size) for at, size in zip(offset, box.shape, strict=True))].copy_(box.detach())
+            whole[box_slices(offset, box.shape)].copy_(box.detach())
         weights[name] = world.sum(whole)
     model.load_state_dict(weights, assign=True)
     return LanguageModel(model, as_in_shards(run.data.tokenizer))
-
-
-def _from_main(world: World, value: Any) -> Any:
-    values = [value]
-    if world.size > 1:
-        dist.broadcast_object_list(values)
-    return values[0]

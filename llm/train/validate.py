@@ -14,21 +14,23 @@ def validate(run: Run, loader: Loader, give_up: Callable[[], bool]) -> dict[str,
     return score_mixture(run.data, lambda split: evaluate(run, loader.validation(split), give_up))
 
 
-def evaluate(run: Run, batches: Iterable[Batch], give_up: Callable[[], bool] = bool) -> dict[str, float]:
+def evaluate(run: Run, batches: Iterable[Batch], give_up: Callable[[], bool] = lambda: False) -> dict[str, float]:
     """Nothing is returned once `give_up` holds on any rank."""
-    world, counts = run.world, [0, 0, 0]
+    world, num_targets, num_bytes, gave_up = run.world, 0, 0, False
 
     def counted() -> Iterator[Batch]:
+        nonlocal num_targets, num_bytes, gave_up
         for batch in batches:
-            if world.count(give_up()):
-                counts[2] = 1
+            if gave_up := world.count(give_up()) > 0:
                 return
-            counts[:2] = map(sum, zip(counts, count(batch, run.data.tokenizer), strict=False))
+            own_targets, own_bytes = count(batch, run.data.tokenizer)
+            num_targets, num_bytes = num_targets + own_targets, num_bytes + own_bytes
             yield batch
 
-    nats, copies = run.engine.eval_step(counted()), world.size // run.engine.grid.data
-    num_targets, num_bytes, gave_up = (world.sum(torch.tensor(counts, device=world.device)) // copies).tolist()
-    return {} if gave_up else scores_of(nats, num_targets, num_bytes)
+    nats = run.engine.eval_step(counted())
+    copies = world.size // run.engine.grid.data  # ranks that read the same sequences
+    totals = world.sum(torch.tensor([num_targets, num_bytes], device=world.device)) // copies
+    return {} if gave_up else scores_of(nats, *totals.tolist())
 
 
 def sample_text(run: Run) -> str:
