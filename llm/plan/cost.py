@@ -29,7 +29,7 @@ def config_for(base: Mapping[str, Any], setting: Setting, params: float | None, 
     if not 0.5 < (found := active_params(config.model)) / params < 2:
         raise UserError(f"No shape has about {params:,.0f} parameters; the nearest has {found:,}. Give a CONFIG.")
     length = {"tokens": math.ceil(tokens or law.flops_for_params(found) / 6 / found)}
-    return config.model_copy(update={"train": config.train.model_copy(update=length)})
+    return config.but(train=config.train.model_copy(update=length))
 
 
 def cost_model(config: RunConfig, setting: Setting, hours: float | None = None) -> list[Plan]:
@@ -45,14 +45,14 @@ def cost_model(config: RunConfig, setting: Setting, hours: float | None = None) 
 def what_would_fit(plan: Plan) -> str:
     config, setting = plan.config, plan.setting
     free = config.train.model_copy(update=dict.fromkeys(("batch_size", "micro_batch_size", "recompute"), AUTO))
-    if count := fewest_ranks(config.model_copy(update={"parallel": ParallelConfig(), "train": free}), setting):
+    if count := fewest_ranks(config.but(parallel=ParallelConfig(), train=free), setting):
         return f"It would fit {count:,}, with the layout, the batch and recomputation left to the planner."
     return "No number of them would. Use a GPU with more memory, or a shorter data.seq_len."
 
 
 def fewest_ranks(config: RunConfig, setting: Setting, hours: float = math.inf) -> int | None:
     device, one = setting.device, replace(setting, num_ranks=1)
-    alone = Plan(resolve(config.model_copy(update={"parallel": ParallelConfig()}), one), one)
+    alone = Plan(resolve(config.but(parallel=ParallelConfig()), one), one)
     state_gib = 0 if config.parallel.offload else LEAST_STATE_BYTES * total_params(config.model) / GIB
     least = max(
         1, state_gib / device.memory_gib, 0 if config.train.minutes else alone.flops / hours / 3600e12 / device.tflops

@@ -25,7 +25,7 @@ def best_layouts(config: RunConfig, setting: Setting, count: int = 1) -> list[Pl
     if not setting.device.is_gpu or config.parallel.engine != "fsdp":
         return [plain]
     if config.train.steps not in (AUTO, None):  # then the batch sets the tokens, which must not change
-        config = config.model_copy(update={"train": config.train.fill(batch_size=plain.config.train.batch_size)})
+        config = config.but(train=config.train.fill(batch_size=plain.config.train.batch_size))
     candidates = [found for layout in _layouts(config, setting) for found in _batches(config, layout, plain)]
     plans: list[tuple[float, Plan]] = []
     # What is still `auto` is costed at its best, so a candidate can only get worse when it is resolved.
@@ -33,7 +33,7 @@ def best_layouts(config: RunConfig, setting: Setting, count: int = 1) -> list[Pl
         if len(plans) >= count and (hope >= plans[count - 1][0] or len(plans) >= MAX_RESOLVED + count):
             break
         least = candidate.train.fill(micro_batch_size=1, recompute="full")
-        if fits(candidate.model_copy(update={"train": least}), setting.device, setting.num_ranks):
+        if fits(candidate.but(train=least), setting.device, setting.num_ranks):
             plan = Plan(resolve(candidate, setting), setting)
             plans = sorted([*plans, (_cost(plan.config, plain), plan)], key=lambda pair: pair[0])
     return [plan for _, plan in plans[:count]] or [plain]
@@ -69,7 +69,7 @@ def _layouts(config: RunConfig, setting: Setting) -> Iterator[dict[str, Any]]:
 
 def _batches(config: RunConfig, layout: dict[str, Any], plain: Plan) -> Iterator[RunConfig]:
     """With the usual batch, and with one that keeps the devices busier."""
-    config = config.model_copy(update={"parallel": config.parallel.model_copy(update=layout)})
+    config = config.but(parallel=config.parallel.model_copy(update=layout))
     if not is_valid(config, plain.setting.num_ranks):
         return
     grid = Grid.of(config, plain.setting.num_ranks)
@@ -81,4 +81,4 @@ def _batches(config: RunConfig, layout: dict[str, Any], plain: Plan) -> Iterator
     sizes = {max(1, round(size / unit)) * unit for size in (usual, plain.config.train.batch_size)}
     sizes |= {PIPELINE_FILL * unit} if grid.pipeline > 1 else set()
     for size in sorted(sizes) if config.train.batch_size == AUTO else [AUTO]:
-        yield config.model_copy(update={"train": config.train.fill(batch_size=size)})
+        yield config.but(train=config.train.fill(batch_size=size))

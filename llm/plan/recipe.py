@@ -72,7 +72,7 @@ def resolve_shape(config: RunConfig, setting: Setting) -> RunConfig:
             f"model.vocab_size={model.vocab_size} is smaller than the shards' tokenizer, which has "
             f"{setting.vocab_size} ids. Set model.vocab_size=auto."
         )
-    config = config.model_copy(update={"model": model})
+    config = config.but(model=model)
     share, seq_len = setting.image_share * bool(model.vision), min(8192, max(256, 2 ** math.ceil(math.log2(model.dim))))
     config = _fill(config, "data", seq_len=seq_len, image_share=share)
     if bool(config.data.image_share) != bool(share):

@@ -26,7 +26,7 @@ def resolve_model(model: ModelConfig, vocab_size: int) -> ModelConfig:
     model = model.fill(expert_dim=_round_up(max(1, model.ffn_dim // (model.top_k + 1)), unit))
     if vision := model.vision:
         heads = min(vision_head_counts(vision.dim), key=lambda count: abs(vision.dim // count - 64))
-        model = model.model_copy(update={"vision": vision.fill(num_heads=heads, adapter_dim=min(model.dim, 4096))})
+        model = model.but(vision=vision.fill(num_heads=heads, adapter_dim=min(model.dim, 4096)))
     check_model(model)
     return model
 

@@ -120,9 +120,8 @@ def _size(base: Mapping[str, Any], budget: Budget, num_experts: int) -> Plan | N
     base.setdefault("data.seq_len", min(usual.data.seq_len, max(256, 2 ** round(math.log2(usual.model.dim)))))
     shapes = _configs(base, setting, WIDTHS, lowest, highest) or _configs(base, setting, WIDTHS[:1])[:1]
     shapes = [config for config in shapes if is_valid(config, setting.num_ranks)] or shapes
-    alone = {"parallel": ParallelConfig()}
     options = [
-        (c, setting.num_ranks * tokens_per_second(c.model_copy(update=alone), device, 1))
+        (c, setting.num_ranks * tokens_per_second(c.but(parallel=ParallelConfig()), device, 1))
         for c in shapes
         if total_params(c.model) <= room
     ]
@@ -164,12 +163,12 @@ def _spend(config: RunConfig, budget: Budget, speed: float) -> Plan | None:
     setting, train = budget.setting, config.train
 
     def with_train(config: RunConfig, **changes: Any) -> RunConfig:
-        return config.model_copy(update={"train": train.model_copy(update=changes)})
+        return config.but(train=train.but(**changes))
 
     # The batch follows from the length, the speed from how the batch fits, and the length from the speed.
     first = best_layouts(with_train(config, tokens=max(1, int(budget.tokens(config, speed)))), setting)[0]
     chosen = first.config.train.model_dump(include={"batch_size", "micro_batch_size", "recompute", "compile"})
-    config, steps = config.model_copy(update={"parallel": first.config.parallel}), AUTO
+    config, steps = config.but(parallel=first.config.parallel), AUTO
     for _ in range(4):  # a shorter run may update its experts more often, and so be slower
         if not (fitting := int(budget.tokens(config, first.tokens_per_s) / first.config.tokens_per_step)):
             return None
@@ -187,9 +186,9 @@ def _configs(
     configs, template = [], build_config({**base, **ANY_SIZE})
     for dim, num_layers in _shapes(widths):
         if low / 2 <= 11 * num_layers * dim**2 + 2 * setting.vocab_size * dim <= 1.3 * high:
-            model = template.model.model_copy(update={"dim": dim, "num_layers": num_layers})
+            model = template.model.but(dim=dim, num_layers=num_layers)
             with suppress(UserError):  # its sequences are longer than the data
-                configs.append(resolve_shape(template.model_copy(update={"model": model}), setting))
+                configs.append(resolve_shape(template.but(model=model), setting))
     return configs
 
 

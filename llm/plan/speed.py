@@ -57,7 +57,7 @@ def tokens_per_second(config: RunConfig, device: Device, num_ranks: int, rates: 
         grid = Grid.of(config, num_ranks)
         rows = -(-NOMINAL_MICRO_TOKENS * grid.sequence // config.data.seq_len)
         batch = {"batch_size": rows * grid.data * (4 * grid.pipeline - 3)}
-        config = config.model_copy(update={"train": config.train.model_copy(update=batch)})
+        config = config.but(train=config.train.model_copy(update=batch))
     return config.tokens_per_step / step_time(config, device, num_ranks, rates).total
 
 

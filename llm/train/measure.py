@@ -32,8 +32,8 @@ def measured_device(plan: Plan) -> Device:
     share = train.batch_size // Grid.of(config, plan.setting.num_ranks).data
     rows = min(train.micro_batch_size, share)
     count = min(-(-share // rows), MAX_MICRO_BATCHES)
-    changes = {"parallel": ParallelConfig(), "train": train.model_copy(update={"batch_size": rows * count})}
-    depths = (model.model_copy(update={"num_layers": n}) for n in range(model.num_layers, model.moe_every - 1, -1))
+    changes = {"parallel": ParallelConfig(), "train": train.but(batch_size=rows * count)}
+    depths = (model.but(num_layers=n) for n in range(model.num_layers, model.moe_every - 1, -1))
     proxies = (config.model_copy(update=changes | {"model": shallower}) for shallower in depths)
     if (proxy := next((proxy for proxy in proxies if fits(proxy, device, 1)), None)) is None:
         log.warning("Not even one layer fits on this device, so its speed was not measured.")
@@ -46,10 +46,8 @@ def measured_device(plan: Plan) -> Device:
     def step() -> float:
         ids = rng.integers(model.vocab_size, size=(count, rows, config.data.seq_len + 1))
         texts = (Batch(part[:, :-1].copy(), part[:, 1:].copy()) for part in ids)
-        batches, began = (
-            [with_blank_images(text, config, config.data.image_share) for text in texts],
-            time.perf_counter(),
-        )
+        batches = [with_blank_images(text, config, config.data.image_share) for text in texts]
+        began = time.perf_counter()
         engine.train_step(batches, 0.0)
         if world.device.type == "cuda":
             torch.cuda.synchronize()
@@ -61,5 +59,6 @@ def measured_device(plan: Plan) -> Device:
             times.append(step())
         return times
 
-    step(), steps()
+    step()  # compiles
+    steps()  # warms up
     return replace(device, speed_factor=proxy.tokens_per_step / median(steps()) / tokens_per_second(proxy, device, 1))
