@@ -73,7 +73,9 @@ def _trace(stored: StoredModel) -> ir.Model:
     sizes = [{0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}]
     logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # it misses torchvision
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        traced = torch.export.export(module, (example,), dynamic_shapes=sizes, strict=False)
+        traced = torch.export.export(
+            module, (example,), dynamic_shapes=sizes, strict=False, prefer_deferred_runtime_asserts_over_guards=True
+        )
         program = torch.onnx.export(
             traced,
             output_names=["logits"],
