@@ -23,12 +23,19 @@ def test_the_traced_and_the_estimated_peak_are_those_of_a_real_step(size, layout
     assert estimate_memory(config, DEVICE, size).total == pytest.approx(max(real), rel=0.1)
 
 
+def test_a_plan_that_fits_only_when_compiled_passes_its_dry_run():
+    config, device = resolved(MODEL | {"train.recompute": "none", "train.compile": True}), GPUS["h100"]
+    [rank], eager = dry_run(config, device, 1), config.but(train=config.train.but(compile=False))
+    assert rank.peak == pytest.approx(estimate_memory(config, device, 1).total, rel=0.1)
+    assert rank.peak < 0.9 * estimate_memory(eager, device, 1).total
+
+
 def test_maverick_fits_512_gpus_only_with_expert_parallelism():
-    command = ("check", "llama4-maverick", "model.num_layers=2", "--gpus", 512, "--json")
+    command = ("check", "llama4-maverick", "model.num_layers=2", "train.compile=true", "--gpus", 512, "--json")
     done = run_llm(*command)
     report = json.loads(done.stdout)
     assert done.returncode == 0 and report["mesh"]["expert"] == 128 and 10 < report["memory_gib"] < 79
-    given = load_config(command[1], [command[2], "train.compile=false"], {"out": "x", "data.path": "y"})
+    given = load_config(command[1], [command[2], "train.compile=true"], {"out": "x", "data.path": "y"})
     estimate = estimate_memory(resolve(given, Setting(GPUS["h100"], 512, 202048)), GPUS["h100"], 512)
     assert estimate.total == pytest.approx(report["memory_gib"], rel=0.1)
     done = run_llm(*command, "parallel.expert=1")

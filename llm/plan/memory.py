@@ -113,8 +113,8 @@ class _Rank:
             summed = 4 * held * (self.count > 1) + 4 * buckets
             return Working(size * held + unmoved, summed, summed + (size + 4) * largest, 4 * held + 4 * buckets)
         if engine == "zero2":
-            extra = (size * buckets + (size + 4) * part for part in (0, largest, outer))
-            return Working(size * held + unmoved, *extra)
+            block, end = ((size + 2) * buckets + (size + 4) * part for part in (largest, outer))  # one also in FP32
+            return Working(size * held + unmoved, size * buckets, block, end)
         if self.alone:
             return Working(size * held * (size < 4), end=size * self.head * (self.count > 1))
         if self.grid.pipeline > 1:  # all stays gathered, and the gradients are reduced once

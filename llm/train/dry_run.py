@@ -34,12 +34,12 @@ class RankMemory(NamedTuple):
 
 
 def dry_run(config: RunConfig, device: Device, num_ranks: int) -> Iterator[RankMemory]:
-    """The step is traced uncompiled, which keeps more than a compiled one."""
     grid = Grid.of(config, num_ranks)
-    # DeepSpeed needs values, and offloading a second device. Their effect on the weights comes from the formulas.
-    eager = config.but(train=config.train.but(compile=False))
-    traced = eager.but(parallel=config.parallel.but(engine="fsdp", offload=False))
-    given, plain = (estimate_memory(either, device, num_ranks).total for either in (eager, traced))
+    # DeepSpeed needs values, and offloading and compiling need a real device. Their effects come from the formulas.
+    traced = config.but(
+        train=config.train.but(compile=False), parallel=config.parallel.but(engine="fsdp", offload=False)
+    )
+    given, plain = (estimate_memory(either, device, num_ranks).total for either in (config, traced))
     each = num_ranks // grid.pipeline
     worlds = [World(torch.device("cpu"), first, num_ranks, simulated=True) for first in range(0, num_ranks, each)]
     # A process for each, because torch remembers things about the job that it is in.
