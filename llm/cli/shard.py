@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,12 +34,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Tokenize a corpus into training and validation shards. Under torchrun or srun, the ranks share the work."""
-    from rich.console import Console
-
-    from llm.prep.encode import find_tokenizer
-    from llm.prep.shard import write_shards
-    from llm.prep.sources import Corpus
-    from llm.prep.token_files import TokenSource, Vocabulary
+    from llm.prep.encode import fast_backend, find_tokenizer
 
     if val and val_fraction is not None:
         raise UserError("--val and --val-fraction each choose the validation text. Keep one.")
@@ -46,6 +42,15 @@ def command(
         raise UserError("--id-bytes must be 2 or 4.")
     _check_val_glob(inputs)
     loaded = find_tokenizer(_tokenizer_of(tokenizer))
+    with ThreadPoolExecutor(1) as beside:  # the imports and the fingerprint take as long as this
+        beside.submit(fast_backend, loaded)
+        from rich.console import Console
+
+        from llm.prep.shard import write_shards
+        from llm.prep.sources import Corpus
+        from llm.prep.token_files import TokenSource, Vocabulary
+
+        _ = loaded.fingerprint
     vocabulary = Vocabulary(loaded.vocab_size, (*loaded.opening, loaded.eos_id), id_bytes)
     corpus, *own = (Corpus.find(names, text_field, separator, vocabulary, images) for names in (inputs, val) if names)
     sources = [source for either in (corpus, *own) for source in either.sources]

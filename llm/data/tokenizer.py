@@ -48,7 +48,7 @@ class Tokenizer:
             tokenizer = cls(backend, names["eos_token"], names.get("bos_token"), names.get("pad_token"))
         except Exception as error:  # tokenizers raises the base class
             raise Damaged(f"{folder} does not hold a readable tokenizer: {error}") from None
-        if fingerprint not in (None, tokenizer.fingerprint):
+        if fingerprint is not None and fingerprint != tokenizer.fingerprint:
             raise Damaged(
                 f"The tokenizer in {folder} has fingerprint {tokenizer.fingerprint}, but {folder.parent} was made "
                 f"with tokenizer {fingerprint}. Put the original back."

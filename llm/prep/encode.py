@@ -2,8 +2,10 @@
 
 import json
 import logging
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +62,17 @@ def _from_transformers(folder: Path, name: str) -> Tokenizer:
     return Tokenizer(backend, eos, loaded.bos_token or loaded.cls_token, loaded.pad_token)
 
 
+@lru_cache(1)
+def fast_backend(tokenizer: Tokenizer) -> Any:
+    """None if fastokens cannot read it. Building starts no thread, so workers that are forked afterwards can use it."""
+    try:
+        import fastokens
+
+        return fastokens.Tokenizer.from_json_str(tokenizer.backend.to_str())
+    except (ImportError, ValueError):
+        return None
+
+
 class BulkEncoder:
     """Encodes with fastokens where that can, and checks one text of every batch against `tokenizers`."""
 
@@ -67,13 +80,8 @@ class BulkEncoder:
         self.tokenizer, encode = tokenizer, tokenizer.encode
         # Many tokenizers put a space before a text, which a passage in the middle of a document must not get.
         self._needs_context = any(encode(a) + encode(b) != encode(a + b) for a, b in (("a\n", "b"), ("a", ".")))
-        try:
-            import fastokens
-
-            self._fast = fastokens.Tokenizer.from_json_str(tokenizer.backend.to_str())
-            self._encode([AWKWARD])
-        except (ImportError, ValueError):
-            self._fast = None
+        self._fast = fast_backend(tokenizer)
+        self._encode([AWKWARD])
 
     def __call__(self, texts: list[str], before: list[str] | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all texts end to end, and how many each has. `before` holds the text that leads up to each."""
