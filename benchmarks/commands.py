@@ -57,7 +57,7 @@ def timings(call: Callable[[list[str]], None], size: dict, folder: Path) -> Iter
             call(shlex.split(line.format(**size)))
             yield name, time.perf_counter() - began
         speed = statistics.median(line["tokens_per_s"] for line in read_lines(Path("run", METRICS)))
-        yield "steady step", 8 * 256 / speed
+        yield "one of those steps", 8 * 256 / speed
 
 
 def write_text(corpus: Path, size: int, path: Path) -> None:
@@ -79,7 +79,7 @@ def main() -> None:
             for way, call in (("shell", from_shell), ("Python", from_python)):
                 columns[f"{name}, {way}"] = dict(timings(call, size, Path(scratch, way)))
     print("| Seconds", *columns, sep=" | ", end=" |\n")
-    for row in (*COMMANDS, "steady step"):
+    for row in (*COMMANDS, "one of those steps"):
         print(f"| {row}", *(f"{column[row]:.2f}" for column in columns.values()), sep=" | ", end=" |\n")
 
 

@@ -34,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shards")
     parser.add_argument("cases", nargs="*", default=CASES, help="changes to the preset `tiny`")
-    parser.add_argument("--minutes", type=float, default=0.12)
+    parser.add_argument("--minutes", type=float, default=0.2)
     args, world = parser.parse_args(), World.detect()
     for case in args.cases:
         with tempfile.TemporaryDirectory() as out:
