@@ -63,12 +63,10 @@ def overrides_of(settings: list[str]) -> list[str]:
 
 def case(text: str, device: Device) -> tuple[RunConfig, int]:
     ranks, preset, *settings = text.split()
-    every_step = "optim.expert_every=1"  # or the few steps that are measured may update no expert
-    config = load_config(
-        preset,
-        ["train.compile=false", *[every_step] * ("adamw" not in text), *overrides_of(settings)],
-        {"out": "-", "data.path": "-"},
-    )
+    overrides = ["train.compile=false", *overrides_of(settings)]
+    if "adamw" not in text:
+        overrides.append("optim.expert_every=1")  # or the few steps that are measured may update no expert
+    config = load_config(preset, overrides, {"out": "-", "data.path": "-"})
     usual = 32768 if device.is_gpu else 4096
     vocab_size = usual if config.model.vocab_size == AUTO else config.model.vocab_size
     return resolve(config, Setting(device, int(ranks), vocab_size)), int(ranks)

@@ -47,7 +47,7 @@ def command(
     from llm.plan.cost import config_for, cost_model
     from llm.plan.law_file import read_law
     from llm.plan.size import FOLLOW_THE_SIZE, Budget, rank_plans
-    from llm.train.init_from import load_run
+    from llm.train.init_from import build_run
 
     overrides = [*(overrides or []), *([f"data.path={data}"] if data else [])]
     if config and "=" in config and not Path(config).exists():
@@ -77,7 +77,7 @@ def command(
             raise UserError(f"{path} already exists. Choose another name, or remove it.")
     device = find_device(gpu or "h100")
     device = replace(device, dollars_per_hour=price or device.dollars_per_hour)
-    given = load_run(config, overrides, defaults) if sized else build_config(base | ANY_SIZE)
+    given = build_run(base) if sized else build_config(base | ANY_SIZE)
     names_data = config or any(text.startswith(DATA_KEYS) for text in overrides)
     setting = planned_setting(given if names_data else None, data, device, 1 if gpus is None else gpus)
     setting = replace(setting, law=read_law(law)) if law else setting

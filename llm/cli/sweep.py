@@ -21,14 +21,15 @@ def command(
 ) -> None:
     """Train a ladder of small models, for `llm fit`."""
     from llm.config.load import ANY_SIZE, build_config, has_size, load_settings
-    from llm.train.init_from import load_run
+    from llm.config.schema import AUTO
+    from llm.train.init_from import build_run
 
     if hours and flops:
         raise UserError("Give one of --hours and --flops.")
-    source = (config, overrides or [], {"out": str(out)})
-    if has_size(given := load_settings(*source)):
-        settings = load_run(*source)
-    elif (hours or flops) and given.get("data.seq_len", "auto") != "auto":
+    given = load_settings(config, overrides or [], {"out": str(out)})
+    if has_size(given):
+        settings = build_run(given)
+    elif (hours or flops) and given.get("data.seq_len", AUTO) != AUTO:
         settings = build_config(given | ANY_SIZE)
     else:
         raise UserError(f"{config} has no model to go by, so the sweep needs data.seq_len, and --hours or --flops.")

@@ -108,7 +108,8 @@ class _Rank:
     def _working(self) -> Working:
         engine, size, held, largest, outer = self.config.parallel.engine, self.size, self.held, self.largest, self.outer
         unmoved = 4 * self.owned * self.config.parallel.offload  # DeepSpeed sums its part of the gradients on the GPU
-        buckets = 2 * zero_bucket_elements(self.config, self.grid.data)  # one fills while the other is reduced
+        # One fills while the other is reduced.
+        buckets = 0 if engine == "fsdp" else 2 * zero_bucket_elements(self.config, self.grid.data)
         if engine == "zero1":
             summed = 4 * held * (self.count > 1) + 4 * buckets
             return Working(size * held + unmoved, summed, summed + (size + 4) * largest, 4 * held + 4 * buckets)

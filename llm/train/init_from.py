@@ -13,9 +13,12 @@ from llm.interop.settings import hf_config
 from llm.interop.stored import StoredModel, open_model
 
 
-def load_run(source: str | None, overrides: Sequence[str] = (), defaults: Mapping[str, Any] | None = None) -> RunConfig:
+def load_run(source: str, overrides: Sequence[str] = (), defaults: Mapping[str, Any] | None = None) -> RunConfig:
     """`load_config`, with the `model.*` that `init_from` supplies."""
-    settings = load_settings(source, overrides, defaults)
+    return build_run(load_settings(source, overrides, defaults))
+
+
+def build_run(settings: Mapping[str, Any]) -> RunConfig:
     if not settings.get("init_from"):
         return build_config(settings)
     given = {key: value for key, value in settings.items() if value != AUTO or not key.startswith("model.")}

@@ -34,7 +34,7 @@ def measured_device(plan: Plan) -> Device:
     count = min(-(-share // rows), MAX_MICRO_BATCHES)
     changes = {"parallel": ParallelConfig(), "train": train.but(batch_size=rows * count)}
     depths = (model.but(num_layers=n) for n in range(model.num_layers, model.moe_every - 1, -1))
-    proxies = (config.model_copy(update=changes | {"model": shallower}) for shallower in depths)
+    proxies = (config.but(model=shallower, **changes) for shallower in depths)
     if (proxy := next((proxy for proxy in proxies if fits(proxy, device, 1)), None)) is None:
         log.warning("Not even one layer fits on this device, so its speed was not measured.")
         return device
